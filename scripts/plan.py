@@ -181,7 +181,7 @@ class Plan:
     sampling_bytes: int
     fits: bool
     table: str
-    advice: str  # what would fit; empty if this does
+    advice: str  # a sentence on what would fit; empty if this does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -420,7 +420,7 @@ def _tensor_parallel_sizes(job: Job, policy: _Shape) -> list[int]:
     if job.engine != "vllm":
         return [1]
     sizes = []
-    for size in range(1, job.actor_ranks + 1):
+    for size in range(1, min(job.actor_ranks, policy.heads) + 1):
         divides = job.actor_ranks % size == 0 and policy.heads % size == 0 and policy.mlp % size == 0
         if divides and (policy.kv_heads % size == 0 or size % policy.kv_heads == 0):
             sizes.append(size)
@@ -494,7 +494,7 @@ def _advice(job: Job, policy: _Shape, critic: _Shape | None) -> str:
     lora_ranks = [rank for rank in (32, 8) if not job.lora_rank or rank < job.lora_rank]
     lengths = [2**power for power in range(17, 7, -1) if 2**power < job.max_new_tokens]
     kinds = [
-        {f"dropping {flags}": replace(job, **unset)},
+        {f"{flags} left unset": replace(job, **unset)},
         _larger_jobs(job),
         {f"--lora-rank {rank}": replace(job, lora_rank=rank) for rank in lora_ranks},
         {f"--max-new-tokens {length}": replace(job, max_new_tokens=length) for length in lengths},
@@ -504,8 +504,8 @@ def _advice(job: Job, policy: _Shape, critic: _Shape | None) -> str:
         both = {f"--lora-rank 32 {text}": replace(shorter, lora_rank=32) for text, shorter in kinds[-1].items()}
         mends.append(_first_fit(both, policy, critic))
     if not any(mends):
-        return "use a smaller model, or GPUs with more memory"
-    return "it would fit with " + ", or with ".join(mend for mend in mends if mend)
+        return "Use a smaller model, or GPUs with more memory."
+    return "It would fit with " + ", or with ".join(mend for mend in mends if mend) + "."
 
 
 def _larger_jobs(job: Job) -> dict[str, Job]:
@@ -615,7 +615,7 @@ def _main(args: _Args) -> None:
     plan = make(job)
     print(plan.table, flush=True)
     if not plan.fits:
-        raise SystemExit(f"error: {args.model} does not fit on {args.plan_for}; {plan.advice}")
+        raise SystemExit(f"error: {args.model} does not fit on {args.plan_for}. {plan.advice}")
 
 
 if __name__ == "__main__":
