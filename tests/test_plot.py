@@ -1,0 +1,101 @@
+"""The picture shows what metrics.jsonl holds, however sparse or damaged that is."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from matplotlib.figure import Figure
+
+import plot
+
+ROWS = [
+    {"step": 0, "eval/gsm8k/avg@4": 0.25, "eval/gsm8k/stderr": 0.125, "eval/gsm8k/pass@4": 0.9},
+    {"step": 1, "train/accuracy": 0.3, "policy/entropy": 1.5, "critic/explained_variance": None},
+    {"step": 2, "train/accuracy": None, "policy/entropy": float("nan")},
+    {"step": 3, "train/accuracy": 0.6, "policy/entropy": 1.0, "eval/gsm8k/avg@4": 0.5},
+]
+
+
+def write_run(folder, rows, tail=""):
+    folder.mkdir(parents=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + tail)
+    return folder
+
+
+@pytest.fixture
+def draw(monkeypatch, tmp_path):
+    """Plot some runs, and return the figure that would have been saved."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: figures.append(figure))
+
+    def draw(*runs):
+        plot.plot(runs, tmp_path / "curves.png")
+        return figures[-1]
+
+    return draw
+
+
+def panels(figure):
+    return {axes.get_title("left"): axes for axes in figure.axes}
+
+
+def test_gaps_empty_panels_and_a_torn_line_are_left_out(tmp_path, draw):
+    drawn = panels(draw(write_run(tmp_path / "run", ROWS, tail='{"step": 4, "train/accuracy": 0.')))
+    assert list(drawn) == ["Accuracy", "Entropy (nats per token)"]
+    assert drawn["Accuracy"].lines[0].get_xydata().tolist() == [[1, 0.3], [3, 0.6]]
+    assert drawn["Entropy (nats per token)"].lines[0].get_xydata().tolist() == [[1, 1.5], [3, 1.0]]
+
+
+def test_evaluations_carry_their_standard_errors(tmp_path, draw):
+    [evaluations] = panels(draw(write_run(tmp_path / "run", ROWS)))["Accuracy"].containers
+    points, _, [bars] = evaluations.lines
+    assert points.get_xydata().tolist() == [[0, 0.25], [3, 0.5]]
+    assert [bar[:, 1].tolist() for bar in bars.get_segments()] == [[0.125, 0.375], [0.5, 0.5]]
+
+
+def test_a_run_that_has_only_been_evaluated_is_drawn(tmp_path, draw):
+    assert list(panels(draw(write_run(tmp_path / "run", ROWS[:1])))) == ["Accuracy"]
+
+
+def test_a_long_curve_keeps_its_values_under_the_mean(tmp_path, draw):
+    rows = [{"step": step, "policy/entropy": 3 * (step % 3)} for step in range(30)]
+    raw, mean = draw(write_run(tmp_path / "run", rows)).axes[0].lines
+    assert list(raw.get_ydata()) == [0, 3, 6] * 10
+    assert list(mean.get_ydata()) == [1.5] + [3] * 28 + [4.5]
+
+
+def test_runs_in_folders_of_one_name_are_told_apart(tmp_path, draw):
+    runs = [write_run(tmp_path / name / "seed0", ROWS) for name in ("dapo", "grpo")]
+    figure = draw(*runs)
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [str(run) for run in runs]
+    assert len({line.get_color() for line in figure.axes[1].lines}) == 2
+
+
+def test_odd_names_stay_plain_text(tmp_path, monkeypatch):
+    monkeypatch.setitem(plot.matplotlib.rcParams, "svg.fonttype", "none")
+    rows = [{"step": 0, "eval/_my$^$set/avg@1": 0.5}]
+    plot.plot([write_run(tmp_path / "_a$_$b", rows)], tmp_path / "curves.svg")
+    picture = (tmp_path / "curves.svg").read_text()
+    assert ">_a$_$b<" in picture and ">_my$^$set avg@1<" in picture
+
+
+def test_mistakes_are_named(tmp_path):
+    out = tmp_path / "curves.png"
+    with pytest.raises(SystemExit, match="absent/metrics.jsonl does not exist"):
+        plot.plot([tmp_path / "absent"], out)
+    with pytest.raises(SystemExit, match="nothing to draw in empty"):
+        plot.plot([write_run(tmp_path / "empty", [])], out)
+    with pytest.raises(SystemExit, match="line 5 of .*damaged"):
+        plot.plot([write_run(tmp_path / "damaged", ROWS, tail='oops\n{"step": 4}\n')], out)
+    with pytest.raises(SystemExit, match="--out .* does not name a picture"):
+        plot.plot([write_run(tmp_path / "run", ROWS)], tmp_path / "curves")
+
+
+def test_the_command_writes_into_the_first_run_without_torch(tmp_path):
+    every_panel = {"step": 4, "train/response_length": 9, "policy/clip_fraction": 0, "critic/explained_variance": -7}
+    runs = [write_run(tmp_path / "first", ROWS), write_run(tmp_path / "second", [every_panel])]
+    result = subprocess.run([sys.executable, "-X", "importtime", plot.__file__, *runs], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert (runs[0] / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "torch" not in [line.split("|")[-1].strip() for line in result.stderr.splitlines()]
