@@ -1,0 +1,50 @@
+#!/bin/bash
+# An example of training on several nodes under SLURM. It has not been run on a cluster.
+# Submit it from the repository's root, with --out on a file system that every node sees:
+#
+#   sbatch scripts/slurm.sh dapo.py --model Qwen2.5-32B --out /shared/runs/dapo-32b
+#
+# Half an hour before the time limit, the run is told to save and exit, and the job goes back into the queue.
+# The same command then resumes it. Add your own --partition and --account.
+
+#SBATCH --job-name=plain-rlvr
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@1800
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -euo pipefail
+
+if [[ $# -eq 0 || -z ${SLURM_JOB_ID:-} ]]; then
+    echo "error: this needs SLURM and a script; run: sbatch scripts/slurm.sh dapo.py --model MODEL --out FOLDER" >&2
+    exit 1
+fi
+
+save_and_requeue() {
+    scancel --signal=TERM "$SLURM_JOB_ID"  # reaches what srun started, not this shell
+    wait
+    scontrol requeue "$SLURM_JOB_ID"
+    exit 0
+}
+trap save_and_requeue USR1
+
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+first_node=$(head -n 1 <<<"$nodes")
+
+# torchrun kills its workers 30 s after a SIGTERM unless told otherwise. --shutdown-timeout has to cover one step and
+# one save, and stay below the 1800 s above. A signalled torchrun exits non-zero, which must not end the other nodes.
+# srun goes to the background because bash runs a trap only while it waits.
+srun --kill-on-bad-exit=0 --wait=0 .venv/bin/torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" \
+    --nproc-per-node gpu \
+    --rdzv-backend c10d \
+    --rdzv-id "$SLURM_JOB_ID" \
+    --rdzv-endpoint "$first_node:29500" \
+    --shutdown-timeout 1680 \
+    "$@" &
+wait $!
