@@ -6,21 +6,26 @@ read_rows.py knows the file formats. This file knows what the columns mean. The 
 """
 
 import argparse
+import array
 import ast
 import functools
 import hashlib
+import io
 import itertools
 import json
+import marshal
 import math
 import os
-import pickle
 import re
-from collections import Counter, defaultdict
+import sys
+import tempfile
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import read_rows
 from read_rows import Row, Source, fold
@@ -28,27 +33,24 @@ from read_rows import Row, Source, fold
 Prompt = str | list[dict[str, str]]
 Answer = str | dict[str, Any]
 
-# In order of preference. Names in a second list often mean something else, so they count only if no other is there.
-_PROMPT_NAMES = (
-    ["prompt", "question", "problem", "query", "problem_statement", "messages"],
-    ["instruction", "description", "text", "input", "questions", "problems", "task", "q"],
-)
-_ANSWER_NAMES = (
-    ["answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer"],
-    ["target", "label", "gold", "gold_answer", "reference", "answers", "solution", "output", "result", "a"],
-)
+# In order of preference. Vague names often mean something else, so they count only where no clear one is present.
+_PROMPT_NAMES = ["prompt", "question", "problem", "query", "problem_statement", "messages"]
+_VAGUE_PROMPT_NAMES = ["instruction", "description", "text", "input", "questions", "problems", "task"]
+_ANSWER_NAMES = ["answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer"]
+_VAGUE_ANSWER_NAMES = ["correct_answer", "target", "label", "gold", "reference", "answers", "solution", "output"]
 _CODE_NAMES = ["test_list", "test_imports", "test_setup_code", "test", "entry_point", "input_output", "starter_code"]
 
+_MEMORY_BYTES = 128_000_000
 _SPREADSHEET_DAMAGE = re.compile(r"-?\d+,\d\d|-?0,\d+|\d\.\d+E\+\d\d|\d\d?-[A-Z][a-z]{2}|#[A-Z/0]+[!?]|#N/A")
 _FINDINGS = {
-    "repeated": "repeated rows merged",
-    "no prompt": "rows with no prompt dropped",
-    "no answer": "rows with no answer dropped",
-    "drop": "prompts over --max-prompt-tokens {limit} dropped",
-    "cut": "prompts over --max-prompt-tokens {limit} cut from the left",
-    "conflict": "prompts repeated with a different answer, all kept",
-    "reply": "final assistant messages removed",
-    "suspect": "answers that may hold a decimal comma or a spreadsheet's date or error, kept as written",
+    "repeated": "repeated rows, merged",
+    "no prompt": "rows with no prompt, dropped",
+    "no answer": "rows with no answer, dropped",
+    "drop": "prompts over --max-prompt-tokens {limit}, dropped",
+    "cut": "prompts over --max-prompt-tokens {limit}, cut from the left",
+    "conflict": "prompts repeated with a different answer, kept with each answer",
+    "reply": "final assistant messages, removed",
+    "suspect": "answers that look like a decimal comma or a spreadsheet's date or error, kept as written",
 }
 
 
@@ -91,27 +93,30 @@ def load(
 
     `flag` is named in errors. `--eval-data` also prefers a test split, and ignores a key that the set lacks.
     """
-    names = itertools.chain(*_PROMPT_NAMES, *_ANSWER_NAMES, _CODE_NAMES, filter(None, [prompt_key, answer_key]))
-    origin = Source(source, flag, {fold(spelling) for name in names for spelling in (name, name.split(".")[0])})
+    names = _PROMPT_NAMES + _VAGUE_PROMPT_NAMES + _ANSWER_NAMES + _VAGUE_ANSWER_NAMES + _CODE_NAMES
+    names += [key for key in (prompt_key, answer_key) if key]
+    header_names = {fold(spelling) for name in names for spelling in (name, name.split(".")[0])}
+    tally = _Tally()
+    origin = Source(source, flag, header_names, on_repeat=tally.add_unread_repeat)
     rows = read_rows.read(origin)
     if origin.is_evaluation:
         head = list(itertools.islice(rows, 100))
         prompt_key, answer_key = _if_present(prompt_key, head), _if_present(answer_key, head)
         rows = itertools.chain(head, rows)
 
-    tally = _Tally()
-    problems = _PackedProblems(instruction)
+    problems = _StoredProblems()
     fingerprint = hashlib.sha256()
     is_long = _length_check(tokenizer, max_prompt_tokens)
-    for place, digest, problem in _distinct(_parse(origin, rows, prompt_key, answer_key, tally), instruction, tally):
-        if is_long(_with_instruction(problem.prompt, instruction)):
+    parsed = _parse(origin, rows, prompt_key, answer_key, instruction, tally)
+    for place, identity, problem in _distinct(parsed, tally):
+        if is_long(problem.prompt):
             tally.add(long_prompts, place)
             if long_prompts == "drop":
                 continue
         if isinstance(problem.answer, str) and _SPREADSHEET_DAMAGE.fullmatch(problem.answer):
             tally.add("suspect", f"{place}: {problem.answer}")
         problems.append(problem)
-        fingerprint.update(digest)
+        fingerprint.update(identity)
 
     findings = tally.findings(max_prompt_tokens)
     if not problems:
@@ -128,44 +133,68 @@ class _Tally:
     rows: int = 0
     columns_seen: dict[str, None] = field(default_factory=dict)
     columns_used: dict[str, dict[str, None]] = field(default_factory=lambda: {"prompt": {}, "answer": {}})
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_FINDINGS, 0))
     first_places: dict[str, str] = field(default_factory=dict)
 
     def add(self, finding: str, place: str) -> None:
         self.counts[finding] += 1
         self.first_places.setdefault(finding, place)
 
+    def add_unread_repeat(self, place: str) -> None:
+        self.rows += 1
+        self.add("repeated", place)
+
     def findings(self, limit: int) -> list[str]:
         return [
-            f"{self.counts[finding]:,} {text.format(limit=limit)} (first: {self.first_places[finding]})"
+            f"{text.format(limit=limit)}: {self.counts[finding]:,} (first: {self.first_places[finding]})"
             for finding, text in _FINDINGS.items()
             if self.counts[finding]
         ]
 
 
-class _PackedProblems(Sequence[Problem]):
-    """A list of problems held as bytes, in a third of the memory that their dicts would take."""
+class _StoredProblems(Sequence[Problem]):
+    """A list of problems held as bytes, which move to a temporary file when large. As dicts they take 2 kB each."""
 
-    def __init__(self, instruction: str) -> None:
-        self._instruction = instruction
-        self._packed: list[bytes] = []
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._offsets = array.array("q", [0])
+        weakref.finalize(self, self._file.close)
 
     def append(self, problem: Problem) -> None:
-        # Pickle stores a question once though the row holds it too, so the instruction is added on the way out.
-        self._packed.append(pickle.dumps((problem.prompt, problem.answer, problem.row)))
+        """Add a problem. All are added before any is read."""
+        parts = [problem.prompt, problem.answer, problem.row]
+        try:
+            packed = marshal.dumps(parts)
+        except ValueError:  # Converting is slow, so only rows with other than built-in types pay for it here.
+            packed = marshal.dumps(_to_json_types(parts))
+        try:
+            self._file.write(packed)
+        except OSError as error:
+            raise SystemExit(
+                f"error: cannot hold the problems in {tempfile.gettempdir()} ({error.strerror}); "
+                "set TMPDIR to a folder with more room"
+            ) from None
+        self._offsets.append(self._offsets[-1] + len(packed))
 
     def __len__(self) -> int:
-        return len(self._packed)
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        prompt, answer, row = pickle.loads(self._packed[index])
-        return Problem(_with_instruction(prompt, self._instruction), answer, _to_json_types(row))
+        selected = range(len(self))[index]
+        if isinstance(selected, range):
+            return [self[each] for each in selected]
+        self._file.seek(self._offsets[selected])
+        prompt, answer, row = marshal.loads(self._file.read(self._offsets[selected + 1] - self._offsets[selected]))
+        return Problem(prompt, answer, _to_json_types(row))
 
 
 def _parse(
-    source: Source, rows: read_rows.Rows, prompt_key: str | None, answer_key: str | None, tally: _Tally
+    source: Source,
+    rows: read_rows.Rows,
+    prompt_key: str | None,
+    answer_key: str | None,
+    instruction: str,
+    tally: _Tally,
 ) -> Iterator[tuple[str, Problem]]:
     """Yield a problem for each row that has a prompt and an answer. Each row may have columns of its own."""
 
@@ -190,6 +219,8 @@ def _parse(
             # In fine-tuning data this is the worked solution, which would give the answer away.
             prompt = prompt[:-1]
             tally.add("reply", place)
+        elif isinstance(prompt, str) and prompt and not prompt.endswith(instruction):
+            prompt = f"{prompt}\n\n{instruction}"
         if prompt:
             tally.columns_used["prompt"][prompt_column] = None
         if answer:
@@ -200,37 +231,36 @@ def _parse(
             tally.add("no answer" if prompt else "no prompt", place)
 
 
-def _distinct(
-    problems: Iterable[tuple[str, Problem]], instruction: str, tally: _Tally
-) -> Iterator[tuple[str, bytes, Problem]]:
-    """Yield the first of each prompt and answer, with its digest."""
-    first_digests: dict[bytes, bytes] = {}
+def _distinct(problems: Iterable[tuple[str, Problem]], tally: _Tally) -> Iterator[tuple[str, bytes, Problem]]:
+    """Yield the first problem with each prompt and answer, and bytes that identify the pair."""
+    first_answers: dict[bytes, bytes] = {}
     conflicting: set[bytes] = set()
     for place, problem in problems:
-        prompt_digest = _digest(_with_instruction(problem.prompt, instruction))
-        digest = prompt_digest + _digest(problem.answer)
-        if prompt_digest not in first_digests:
-            first_digests[prompt_digest] = digest
-        elif digest == first_digests[prompt_digest] or digest in conflicting:
+        prompt, answer = _key(problem.prompt), _key(problem.answer)
+        if prompt not in first_answers:
+            first_answers[prompt] = answer
+        elif answer == first_answers[prompt] or prompt + answer in conflicting:
             tally.add("repeated", place)
             continue
         else:
-            conflicting.add(digest)
+            conflicting.add(prompt + answer)
             tally.add("conflict", place)
-        yield place, digest, problem
+        yield place, prompt + answer, problem
 
 
-def _digest(value: Prompt | Answer) -> bytes:
+def _key(value: Prompt | Answer) -> bytes:
+    """Return a short stand-in for a prompt or answer: its hash, unless it is shorter than that itself."""
     if isinstance(value, list):
         value = "".join([f"\0{message['role']}\0{message['content']}" for message in value])
     elif isinstance(value, dict):
         value = json.dumps(value, sort_keys=True)
-    return hashlib.sha256(value.encode(errors="surrogatepass")).digest()[:12]
+    text = value.encode()
+    return text + b"\0" if len(text) < 15 else hashlib.sha256(text).digest()[:15]
 
 
 def _refuse_empty(
     source: Source, tally: _Tally, findings: list[str], prompt_key: str | None, answer_key: str | None
-) -> None:
+) -> NoReturn:
     """Stop with the reason why no problem is left."""
     if not tally.rows:
         source.fail("has no usable rows: it is empty", "give a file with a question and an answer in each row")
@@ -243,7 +273,7 @@ def _refuse_empty(
                 f"name the right one with --{role}-key",
             )
     mend = "raise --max-prompt-tokens" if tally.counts["drop"] else "give each row both a prompt and an answer"
-    source.fail(f"has no usable rows: {', '.join(findings)}", mend)
+    source.fail(f"has no usable rows: {'; '.join(findings)}", mend)
 
 
 # Columns
@@ -251,31 +281,39 @@ def _refuse_empty(
 
 @dataclass
 class _Columns:
-    """Where to look in a row. A path is a column followed by the keys inside it."""
+    """Where to look in a row. Each path, under its dotted name, is a column followed by the keys inside it."""
 
-    prompt: list[list[str]]
-    answer: list[list[str]]
+    prompt: dict[str, list[str]]
+    answer: dict[str, list[str]]
     code: dict[str, str]
-    """The row's own spelling of each column that code data sets use."""
+    """The row's own spelling of each column that code data sets use; empty if the row has no tests."""
 
 
 def _match_columns(names: Sequence[str], prompt_key: str | None, answer_key: str | None) -> _Columns:
+    """Decide which of a row's columns may hold its prompt, answer and tests."""
     code = {wanted: name for wanted in _CODE_NAMES for name in names if fold(name) == fold(wanted)}
-    has_tests = "test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()
-    prompt = _paths(names, [prompt_key] if prompt_key else _PROMPT_NAMES[0])
-    answer = _paths(names, [answer_key] if answer_key else _ANSWER_NAMES[0])
-    if not prompt_key and "test_list" in code:
-        prompt = _paths(names, ["instruction"]) + prompt
-    if not prompt_key and (has_tests or not prompt):
-        prompt += _paths(names, _PROMPT_NAMES[1])[: None if has_tests else 1]
-    if not answer_key and not answer and not has_tests:
-        answer = _paths(names, _ANSWER_NAMES[1])[:1]
-    if has_tests and answer_key and answer and answer[0][0] in code.values():
-        return _Columns(prompt, [], code)
-    return _Columns(prompt, answer, code if has_tests and (answer or not answer_key) else {})
+    if not ("test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()):
+        code = {}
+
+    if prompt_key:
+        prompt = _paths(names, [prompt_key])
+    elif code:
+        # In MBPP, `instruction` is the prompt with the function's name added.
+        prompt = _paths(names, ["instruction", *_PROMPT_NAMES, *_VAGUE_PROMPT_NAMES])
+    else:
+        prompt = _paths(names, _PROMPT_NAMES) or _paths(names, _VAGUE_PROMPT_NAMES, limit=1)
+
+    if answer_key and any(fold(answer_key) == fold(name) for name in code):
+        return _Columns(prompt, {}, code)
+    if answer_key:
+        return _Columns(prompt, _paths(names, [answer_key]), {})
+    answer = _paths(names, _ANSWER_NAMES)
+    if not answer and not code:
+        answer = _paths(names, _VAGUE_ANSWER_NAMES, limit=1)
+    return _Columns(prompt, answer, code)
 
 
-def _paths(names: Sequence[str], keys: Iterable[str]) -> list[list[str]]:
+def _paths(names: Sequence[str], keys: Iterable[str], limit: int | None = None) -> dict[str, list[str]]:
     """Find each dotted key among the column names: whole, as a flattened table has it, else by its first part."""
     paths = []
     for key in keys:
@@ -286,7 +324,7 @@ def _paths(names: Sequence[str], keys: Iterable[str]) -> list[list[str]]:
             if matches:
                 paths.append([matches[0], *inner])
                 break
-    return paths
+    return {".".join(path): path for path in paths[:limit]}
 
 
 def _if_present(key: str | None, rows: list[tuple[str, Row]]) -> str | None:
@@ -295,28 +333,31 @@ def _if_present(key: str | None, rows: list[tuple[str, Row]]) -> str | None:
     return key if found else None
 
 
-def _first_filled(row: Row, paths: list[list[str]]) -> tuple[str, Any]:
+def _first_filled(row: Row, paths: dict[str, list[str]]) -> tuple[str, Any]:
     """Return the dotted name and value of the first path that leads to something."""
-    for path in paths:
+    for name, path in paths.items():
         value = _follow(row, path)
         if value is not None and value != "":
-            return ".".join(path), value
+            return name, value
     return "", None
 
 
 def _follow(value: Any, path: list[str]) -> Any:
     for key in path:
-        if isinstance(value, str):
-            value = _from_text(value)
-        if isinstance(value, dict):
-            if key not in value:
-                key = next((name for name in value if fold(name) == fold(key)), key)
-            value = value.get(key)
-        elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            return None
+        try:
+            value = value[key]
+        except (KeyError, TypeError):
+            value = _loose_item(_from_text(value), key)
     return value
+
+
+def _loose_item(value: Any, key: str) -> Any:
+    """Return a dict's item under another spelling of `key`, or a list's item by its number."""
+    if isinstance(value, dict):
+        return next((item for name, item in value.items() if fold(str(name)) == fold(key)), None)
+    if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+        return value[int(key)]
+    return None
 
 
 def _from_text(value: Any) -> Any:
@@ -337,46 +378,57 @@ def _as_prompt(value: Any) -> Prompt:
     """Return a cell as a question or as chat messages; empty if there is none."""
     if isinstance(value, str) and value.startswith("[") and "role" in value:
         value = _from_text(value)
-    if isinstance(value, dict) and "role" in value:
+    if isinstance(value, dict):
         value = [value]
-    if not isinstance(value, list | dict):
+    if not isinstance(value, list):
         return _as_text(value)
+    messages = []
+    has_text = False
     for message in value:
-        if not (isinstance(message, dict) and message.get("role") and isinstance(message.get("content"), str)):
-            raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text} messages')
-    messages = [{**message, "content": _checked(message["content"])} for message in value]
-    return messages if any(message["content"].strip() for message in messages) else ""
+        try:
+            role, content = message["role"].strip().lower(), _checked(message.get("content") or "")
+        except (KeyError, TypeError, AttributeError):
+            raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text}') from None
+        messages.append({**message, "role": role, "content": content})
+        has_text = has_text or (role != "system" and bool(content.strip()))
+    return messages if has_text else ""
 
 
 def _as_answer(value: Any, column: str) -> Answer:
     """Return a cell as the reference's text or as a dict; empty if there is none."""
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
-    if isinstance(value, str) and value.startswith("{") and re.search(r"""["'](inputs|asserts|test)["']""", value):
-        value = _from_text(value)
     if isinstance(value, dict):
         return _to_json_types(value)
     if isinstance(value, list):
+        if len(value) == 1 and isinstance(value[0], str):
+            return _as_answer(value[0], column)
         return json.dumps(_to_json_types(value), ensure_ascii=False) if value else ""
     text = _as_text(value)
-    final = text.rpartition("####")[2].strip()
-    if "####" in text and "\n" not in final:  # More lines after it would make it a Markdown heading.
-        return final
+    if text.startswith("{") and re.search(r"""["'](inputs|asserts|test)["']""", text):
+        tests = _from_text(text)
+        return _to_json_types(tests) if isinstance(tests, dict) else text
+    if "####" in text:
+        final = text.rpartition("####")[2].strip()
+        if "\n" not in final:  # More lines after it would make it a Markdown heading.
+            return final
     return _last_box(text) if column.lower() == "solution" else text
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
-        return _checked(value).replace("\r\n", "\n").strip()
+        return _checked(value).replace("\r\n", "\n").strip("\0").strip()
+    if isinstance(value, bytes):
+        return _as_text(value.decode())
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    return json.dumps(value) if isinstance(value, bool) else str(value.decode() if isinstance(value, bytes) else value)
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _checked(text: str) -> str:
     """Refuse half of a surrogate pair, which JSON can spell and a tokenizer cannot read."""
-    if not text.isascii() and (broken := re.search("[\ud800-\udfff]", text)):
-        raise ValueError(f"the text holds the broken character {broken[0]!a}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds the broken character {text[error.start]!a}") from None
     return text
 
 
@@ -389,12 +441,6 @@ def _last_box(solution: str) -> str:
         if depth == 0:
             return rest[: brace.start()].strip()
     return solution
-
-
-def _with_instruction(prompt: Prompt, instruction: str) -> Prompt:
-    if isinstance(prompt, str) and not prompt.endswith(instruction):
-        return f"{prompt}\n\n{instruction}"
-    return prompt
 
 
 def _to_json_types(value: Any) -> Any:
@@ -419,7 +465,7 @@ def _code_problem(prompt: Prompt, written: Any, row: Row, columns: dict[str, str
         return prompt, {"test": cells["test"], "entry_point": cells["entry_point"], "setup": setup}, columns["test"]
     column = "test_list" if "test_list" in cells else "input_output"
     tests = _to_json_types(_from_text(cells.get(column)))
-    if not tests:
+    if not tests or isinstance(tests, str):  # Text that does not parse costs its row, not the data set.
         return prompt, "", ""
     starter_code = _as_text(cells.get("starter_code"))
     answer: dict[str, Any]
@@ -481,9 +527,13 @@ def _token_ids(prompt: Prompt, tokenizer: Any, limit: int) -> list[int]:
     return ids
 
 
+def _messages(prompt: Prompt) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def _render(prompt: Prompt, tokenizer: Any) -> str:
     """Apply the chat template. With none, a lone question stays plain text and a dialogue gets role labels."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = _messages(prompt)
     if getattr(tokenizer, "chat_template", None):
         try:
             return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -502,7 +552,7 @@ def _length_check(tokenizer: Any, limit: int) -> Callable[[Prompt], bool]:
     """Return a test for prompts over the limit. A token is at least a byte, so short ones need no tokenising."""
 
     @functools.cache
-    def template_tokens(roles: tuple[str, ...]) -> int:
+    def template_tokens(*roles: str) -> int:
         skeleton = [{"role": role, "content": "a"} for role in roles]
         # The slack covers tokens that split differently where the template meets real text.
         return len(_token_ids(skeleton, tokenizer, limit)) + 4 * len(roles)
@@ -510,11 +560,11 @@ def _length_check(tokenizer: Any, limit: int) -> Callable[[Prompt], bool]:
     def is_long(prompt: Prompt) -> bool:
         if tokenizer is None:
             return False
-        roles = ("user",) if isinstance(prompt, str) else tuple([message["role"] for message in prompt])
-        text = prompt if isinstance(prompt, str) else "".join([message["content"] for message in prompt])
-        if len(text.encode()) + template_tokens(roles) <= limit:
-            return False
-        return len(_token_ids(prompt, tokenizer, limit)) > limit
+        roles, size = [], 0
+        for message in _messages(prompt):
+            roles.append(message["role"])
+            size += len(message["content"].encode())
+        return size + template_tokens(*roles) > limit and len(_token_ids(prompt, tokenizer, limit)) > limit
 
     return is_long
 
@@ -554,14 +604,13 @@ def _comparable(problems: Sequence[Problem]) -> Iterator[tuple[str, str, bytes]]
         question = _words(problem.prompt)
         core = question.removeprefix(prefix).removesuffix(suffix).strip() or question
         answer = problem.answer.replace(",", "").lstrip("0") if isinstance(problem.answer, str) else problem.answer
-        yield question, f" {core} ", _digest(answer)
+        yield question, f" {core} ", _key(answer)
 
 
 def _words(prompt: Prompt) -> str:
     """Return what the user says, in lower case with single spaces."""
-    if isinstance(prompt, list):
-        prompt = " ".join(message["content"] for message in prompt if message["role"] != "system")
-    return " ".join(prompt.lower().split())
+    text = " ".join(message["content"] for message in _messages(prompt) if message["role"] != "system")
+    return " ".join(text.lower().split())
 
 
 # Command line
@@ -617,6 +666,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         prompt = _render(first.prompt, None)
     else:
         prompt = tokenizer.decode(encode(first, tokenizer, args.max_prompt_tokens))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(f"{data.report}\n  fingerprint: {data.fingerprint}")
     print(f"\nFirst prompt:\n{prompt}\nIts answer: {str(first.answer)[:200]}")
     if args.out:

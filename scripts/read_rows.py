@@ -6,16 +6,20 @@ and `NA` into null, and refuse a column that mixes numbers and strings.
 
 import codecs
 import csv
+import functools
 import gzip
+import hashlib
 import io
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
+
+import word_problems
 
 MAX_ROW_SIZE = 64_000_000
 """The largest row, in characters of a text file or bytes of an Arrow table."""
@@ -40,7 +44,7 @@ _BLANK = " \t\r\n\xa0\ufeff\x1a"
 _BETWEEN_JSON_ROWS = re.compile(f"[{_BLANK},]*")
 _HEADER_SEARCH_LINES = 100
 _CHUNK_SIZE = 1 << 16
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 256
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Source:
     flag: str = "--data"
     header_names: Collection[str] = ()
     """Folded column names, by which a table's header is told from a title above it."""
+    on_repeat: Callable[[str], None] | None = None
+    """If set, a JSON line that copies an earlier one is not parsed again: this is called with its place instead."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -80,6 +86,7 @@ def parse_json(text: str) -> Any:
     return _JSON.decode(text)
 
 
+@functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """Make `Ground Truth`, `groundTruth` and `ground_truth` the same column name."""
     return re.sub(r"[\s_\-\ufeff\u200b]", "", name).lower()
@@ -139,8 +146,6 @@ def _choose_split(source: Source, splits: Collection[str], requested: str | None
 
 
 def _word_problems(source: Source) -> Rows:
-    import word_problems
-
     split = _choose_split(source, ["train", "test"], source.name.partition(":")[2])
     for number, row in enumerate(word_problems.rows(split), 1):
         yield f"row {number}", row
@@ -229,7 +234,7 @@ def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
     files = by_split["other" if set(by_split) == {"other"} and not split else _choose_split(source, by_split, split)]
     source.notes.append(f"files: {files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
     for file in files:
-        part = Source(str(folder / file), source.flag, source.header_names, source.notes)
+        part = replace(source, name=str(folder / file), on_repeat=None)
         for place, row in _file(part, folder / file):
             yield f"{file} {place}", row
 
@@ -253,12 +258,12 @@ def _file(source: Source, path: Path) -> Rows:
             text.seek(0)
             if head.startswith("version https://git-lfs"):
                 source.fail("is a Git LFS pointer, not the data", "run `git lfs pull`")
-            if ".parquet" in path.suffixes or "\0" in head[:100]:
+            if ".parquet" in path.suffixes or head[:100].count("\0") > 2:
                 source.fail("is not a valid JSONL, JSON, Parquet, CSV or TSV file", "download or export it again")
             if re.match(r"\[\s*[\[{\]]|\{ *\n", head):
-                yield from _json_document(source, text)
+                yield from _json_rows(source, _json_document(source, text))
             elif re.match(r'\{\s*"', head) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes):
-                yield from _json_lines(source, text)
+                yield from _json_rows(source, _json_lines(source, text))
             else:
                 yield from _table(source, text)
     except UnicodeError as error:
@@ -335,17 +340,26 @@ def _lines(source: Source, text: io.TextIOWrapper) -> Iterator[str]:
 # JSON
 
 
-def _json_lines(source: Source, text: io.TextIOWrapper) -> Rows:
+def _json_lines(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, Any]]:
+    seen: set[bytes] = set()
     for number, line in enumerate(_lines(source, text), 1):
-        if line := line.strip(_BLANK + ","):
-            try:
-                value = parse_json(line)
-            except (ValueError, RecursionError) as error:
-                _refuse_json(source, number, error)
-            yield from _json_rows(source, f"line {number}", value)
+        line = line.strip(_BLANK + ",")
+        if not line:
+            continue
+        if source.on_repeat:
+            digest = hashlib.sha256(line.encode()).digest()[:15]
+            if digest in seen:
+                source.on_repeat(f"line {number}")
+                continue
+            seen.add(digest)
+        try:
+            value = parse_json(line)
+        except (ValueError, RecursionError) as error:
+            _refuse_json(source, number, error)
+        yield f"line {number}", value
 
 
-def _json_document(source: Source, text: io.TextIOWrapper) -> Rows:
+def _json_document(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, Any]]:
     """Read an array of rows, or indented objects one after another, holding only a chunk at a time."""
     buffer, position, line, count = "", 0, 1, 0
     in_array = False
@@ -374,7 +388,7 @@ def _json_document(source: Source, text: io.TextIOWrapper) -> Rows:
                 source.fail(f"ends at line {line} without a closing ]", "check that the copy is complete")
             return
         count += 1
-        yield from _json_rows(source, f"row {count} (line {line})", value)
+        yield f"row {count} (line {line})", value
         line += buffer.count("\n", position, end)
         position = end
 
@@ -390,27 +404,26 @@ def _refuse_json(source: Source, line: int, error: Exception) -> NoReturn:
     source.fail(f"line {line} is not valid JSON ({getattr(error, 'msg', _first_line(error))})", "mend or remove it")
 
 
-def _json_rows(source: Source, place: str, value: Any) -> Iterable[tuple[str, Row]]:
-    """Return the one row that a JSON value usually is, or the many that it wraps."""
-    if not isinstance(value, dict):
-        source.fail(f"{place} is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
-    if any(isinstance(cell, str) and key in source.header_names for key, cell in value.items()):
-        return [(place, value)]
-    rows = _unwrap(value, source.header_names)
-    if rows is None:
-        return [(place, value)]
-    return [(f"{place}, item {number}", row) for number, row in enumerate(rows, 1)]
+def _json_rows(source: Source, values: Iterable[tuple[str, Any]]) -> Rows:
+    """Check that each JSON value is a row. The first may instead wrap the whole table."""
+    for index, (place, value) in enumerate(values):
+        if not isinstance(value, dict):
+            source.fail(f"{place} is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
+        if index == 0 and (rows := _unwrap(value, source.header_names)):
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        else:
+            yield place, value
 
 
 def _unwrap(value: Row, header_names: Collection[str]) -> list[Row] | None:
-    """Return the rows of `{"data": [rows]}`, `{id: row}` or `{column: cells}`, or None if `value` is itself a row."""
+    """Return the rows of `{"data": [rows]}`, `{id: row}` or pandas' `{column: {index: cell}}`, else None."""
     known = [cells for key, cells in value.items() if fold(key) in header_names]
     if not known:
         for rows in [*value.values(), list(value.values())]:
             is_table = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
             if is_table and any(fold(key) in header_names for key in rows[0]):
                 return rows
-    elif len(known) > 1 and all(isinstance(cells, dict) and "0" in cells for cells in value.values()):
+    elif len(known) > 1 and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
         return [{key: cells.get(index) for key, cells in value.items()} for index in known[0]]
     return None
 

@@ -1,0 +1,210 @@
+"""Files as people save them, folders and Hub ids all become the same rows, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import read_rows
+
+ROWS = [
+    {"question": "Zoë’s agent, by number?", "answer": "007"},
+    {"question": 'What is "half"; of one?\nGive a fraction.', "answer": "1/2"},
+    {"question": "A café charges 5 € for two. One costs?", "answer": "2.50"},
+    {"question": "Sodium, in capitals?", "answer": "NA"},
+    {"question": "Ten cubed?", "answer": "1e3"},
+    {"question": "Thirty ones?", "answer": "1" * 30},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["question", "answer"], delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(ROWS)
+    return text.getvalue()
+
+
+def read(name, flag="--data"):
+    return [row for _, row in read_rows.read(read_rows.Source(str(name), flag, {"question", "answer"}))]
+
+
+def saved(tmp_path, name, content):
+    path = tmp_path / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+FORMATS = {
+    "rows.jsonl": JSONL,
+    "lines.json": JSONL,
+    "no_extension": JSONL,
+    "array.json": json.dumps(ROWS, ensure_ascii=False),
+    "array.jsonl": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "by_id.json": json.dumps({f"id{index}": row for index, row in enumerate(ROWS)}),
+    "pandas.json": json.dumps({key: dict(enumerate(row[key] for row in ROWS)) for key in ROWS[0]}),
+    "rows.csv": table(),
+    "rows.tsv": table("\t"),
+    "semicolons.csv": table(";"),
+    "excel.csv": "sep=;\n" + table(";"),
+    "title.csv": 'Question, answer and "more: a quiz\nAutumn term,\n\n' + table(),
+    "blank_rows.csv": table() + ",\n\n , \n",
+    "joined.csv": table() + "\ufeffquestion,answer\n",
+}
+SAVES = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.replace("\ufeff", "").encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_and_encoding_gives_the_same_rows(tmp_path, name):
+    for how, save in SAVES.items():
+        assert read(saved(tmp_path, name, save(FORMATS[name]))) == ROWS, how
+
+
+def test_parquet_plain_and_gzipped(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS * 100), tmp_path / "a.parquet")
+    whole = (tmp_path / "a.parquet").read_bytes()
+    assert read(tmp_path / "a.parquet") == ROWS * 100
+    assert read(saved(tmp_path, "a.parquet.gz", gzip.compress(whole))) == ROWS * 100
+    with pytest.raises(SystemExit, match="damaged Parquet"):
+        read(saved(tmp_path, "cut.parquet", whole[:-20]))
+
+
+@pytest.mark.parametrize("chunk_size", [7, 16, 61])
+def test_a_json_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk_size):
+    monkeypatch.setattr(read_rows, "_CHUNK_SIZE", chunk_size)
+    rows = [{"question": "é😀]" * n, "answer": -1.5e-7 * n, "more": [True, None, {"a": False}]} for n in range(40)]
+    assert read(saved(tmp_path, "a.json", json.dumps(rows, indent=1))) == rows
+
+
+def test_tsv_from_a_script_keeps_its_quotation_marks(tmp_path):
+    path = saved(tmp_path, "a.tsv", 'question\tanswer\n"Ten" in digits?\t10\n')
+    assert read(path) == [{"question": '"Ten" in digits?', "answer": "10"}]
+
+
+BROKEN = {
+    "line.jsonl": (JSONL + '{"question": "a", "answer": \n' + JSONL, "line 7 is not valid JSON"),
+    "first.jsonl": ('{"question": "a"\n' + JSONL, "line 1 is not valid JSON"),
+    "list.jsonl": (JSONL + "[1, 2]\n", "line 7 is not a JSON object"),
+    "deep.jsonl": ('{"question": ' + "[" * 100_000, "line 1 is not valid JSON"),
+    "array.json": ('[\n{"question": "a"},\n{"question":\n oops}\n]', "line 4 is not valid JSON"),
+    "cut.json": ('[\n{"question": "a"},', "without a closing ]"),
+    "comma.csv": ("question,answer\nOne?,1\nOne, two?,3\n", "line 3 has 3 cells.*double quotes"),
+    "quote.csv": ('question,answer\nOne?,1\n"Two?,2\nThree?,3\n', "line 3 has a stray or unclosed quote"),
+    "twice.csv": ("question,answer,answer\nOne?,1,2\n", "'answer' twice"),
+    "mixed.jsonl": (JSONL.encode() + JSONL.encode("cp1252"), "line 7 is not UTF-8, but line 1 is"),
+    "russian.csv": ("question,answer\nСколько?,1\n".encode("cp1251"), "line 2 is neither.*save the file as UTF-8"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-30], "cannot be read"),
+    "book.xlsx": (b"PK\x03\x04rest", "save it as CSV"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "page.parquet": ("<html>Not found</html>", "not a valid"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_cause(tmp_path, name):
+    content, cause = BROKEN[name]
+    with pytest.raises(SystemExit, match=f"^error: --data .*{name}: .*{cause}"):
+        read(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "lines.csv", "a.parquet"])
+def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(read_rows, "MAX_ROW_SIZE", 100_000)
+    rows = [ROWS[0], {"question": "x" * 200_000, "answer": "1"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    saved(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    saved(tmp_path, "a.json", "[" + ",\n".join(map(json.dumps, rows)) + "]")
+    saved(tmp_path, "a.csv", "question,answer\n" + "x" * 200_000 + ",1\n")
+    saved(tmp_path, "lines.csv", 'question,answer\n"' + "x\n" * 100_000 + '",1\n')
+    with pytest.raises(SystemExit, match=r"(line|row) 2 is over the limit of 0\.1 MB"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["data/train.jsonl", "train", "/no/such/folder", ""])
+def test_a_missing_file_is_not_sought_on_the_hub(name):
+    with pytest.raises(SystemExit, match="no such file or folder"):
+        read(name)
+
+
+def test_a_folder_of_files_keeps_its_splits_apart(tmp_path):
+    for name, row in zip(["data/train-0.jsonl", "data/train-1.jsonl", "data/test-0.jsonl"], ROWS, strict=False):
+        saved(tmp_path, name, json.dumps(row))
+    assert read(tmp_path) == ROWS[:2]
+    assert read(tmp_path, "--eval-data") == read(f"{tmp_path}:test") == ROWS[2:3]
+
+
+def splits(*names):
+    return datasets.DatasetDict({name: datasets.Dataset.from_list([{"question": name}]) for name in names})
+
+
+def test_save_to_disk_folders(tmp_path):
+    datasets.Dataset.from_list(ROWS).select([3, 0]).save_to_disk(tmp_path / "one")
+    splits("train", "test").save_to_disk(tmp_path / "two")
+    assert read(tmp_path / "one") == [ROWS[3], ROWS[0]]
+    assert read(tmp_path / "two") == [{"question": "train"}]
+    assert read(tmp_path / "two:test") == [{"question": "test"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "offered", "config", "split"),
+    [
+        ("org/set", "--data", ["test", "train"], None, "train"),
+        ("org/set", "--data", ["test"], None, "test"),
+        ("org/set", "--eval-data", ["train", "validation", "test"], None, "test"),
+        ("org/set", "--eval-data", ["train", "validation"], None, "validation"),
+        ("org/set", "--eval-data", ["train"], None, "train"),
+        ("org/set:test", "--data", ["train", "test"], None, "test"),
+        ("org/set:hard:train", "--eval-data", ["train", "test"], "hard", "train"),
+        ("openai/gsm8k", "--data", ["train", "test"], "main", "train"),
+    ],
+)
+def test_hub_ids(monkeypatch, name, flag, offered, config, split):
+    hub = {(name.partition(":")[0], config): splits(*offered)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *key: hub[key])
+    assert read(name, flag) == [{"question": split}]
+
+
+def test_a_missing_split_lists_those_there_are(monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: splits("easy", "hard"))
+    with pytest.raises(SystemExit, match="no split named 'train'.*:easy, :hard"):
+        read("org/set")
+
+
+@pytest.mark.parametrize(
+    ("error", "flag", "mend"),
+    [
+        (ConnectionError("Couldn't reach 'org/set'"), "--data", "the network.*local file$"),
+        (ConnectionError("Couldn't reach 'org/set'"), "--eval-data", "--eval-every 0"),
+        (ValueError("Config name is missing.\nPlease pick one: ['a', 'b']"), "--data", "'b'.*org/set:CONFIG:SPLIT"),
+    ],
+)
+def test_hub_failures_give_a_mend(monkeypatch, error, flag, mend):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(datasets, "load_dataset", fail)
+    with pytest.raises(SystemExit, match=f"^error: {flag} org/set: .*{mend}"):
+        read("org/set", flag)
+
+
+def test_short_names():
+    sources = ["data/gsm8k_test.jsonl.gz", "openai/gsm8k:test", "BytedTsinghua-SIA/AIME-2024", "sets/v1.5/"]
+    assert [read_rows.short_name(source) for source in sources] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]
