@@ -1,0 +1,466 @@
+"""Read a math answer, in LaTeX or plain text, into values and groups of values. Part of verify_math.py.
+
+`clean` gives each piece of notation one spelling, and `read` finds the structure. Neither needs SymPy.
+"""
+
+import itertools
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+MAX_CHARACTERS = 1000
+_MAX_DEPTH = 10
+
+
+@dataclass(frozen=True)
+class Value:
+    """One number, expression, equation or phrase."""
+
+    text: str
+    number: Fraction | None = None
+    """Its exact value, if it is a plain number."""
+    units: frozenset[str] = frozenset()
+    name: str = ""
+    """What it is the value of: the `x` of `x = 5`."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Several answers in one."""
+
+    kind: str
+    """One of "set" (also for bare lists), "union", "matrix", "row" and "equal", or the brackets, such as "[)"."""
+    items: tuple["Value | Group", ...]
+    name: str = ""
+
+
+Answer = Value | Group
+
+
+# Spelling
+
+_SYMBOLS = str.maketrans(
+    {
+        **dict.fromkeys("−–—", "-"),
+        **dict.fromkeys("×·⋅", r"\cdot "),
+        **dict.fromkeys("≤⩽", r"\le "),
+        **dict.fromkeys("≥⩾", r"\ge "),
+        **dict.fromkeys("÷⁄", "/"),
+        **dict.fromkeys("€£¥", ""),
+        "≠": r"\ne ",
+        "≈": r"\approx ",
+        "±": r"\pm ",
+        "∞": r"\infty ",
+        "∪": r"\cup ",
+        "∩": r"\cap ",
+        "∈": r"\in ",
+        "∅": r"\{\}",
+        "√": r"\sqrt ",
+        "∛": r"\sqrt[3]",
+        "°": r"^\circ ",
+        "⟨": "(",
+        "⟩": ")",
+    }
+)
+# Applied in order. `\b` will not do to end a command, since a digit may follow it.
+_SPELLINGS = (
+    # A matrix's row break comes first, or `\\ ` would pass for a space.
+    (r"\\\\(?:\[\d+\w\w\])?", r" \\newrow "),
+    # Thousands separators, sizing, math delimiters, Markdown and spacing.
+    (r"(?<=\d)(?:,\\!|\{,\}|\\,)\s*(?=\d{3}(?!\d))", ""),
+    (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:display|text)style|\\boxed|\\!", ""),
+    (r"(?<!\\)\$|\\[()\[\]]|`", ""),
+    (r"(?<=[\w)])\*\*(?=[\d(])", "^"),
+    (r"\*\*|^\s*\*|\*[\s.]*$", ""),
+    (r"\\[,;: ]|\\q?quad|~|\s", " "),
+    # Fonts. Only words keep their `\text{}`.
+    (r"\\(?:mathbf|boldsymbol|bm|mathit|underline)(?![a-zA-Z])", ""),
+    (r"\\(?:text(?:bf|it|rm|normal|tt|sf)?|mbox|mathrm|operatorname)\s*(?=\{)", r"\\text"),
+    (r"\\text\{\s*([eid]|[^a-zA-Z{}]*)\s*\}", r" \1"),
+    (r"\\text\{[\s,]*(and|or)\s*\}", r" \1 "),
+    # Synonyms.
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\[dt]binom", r"\\binom"),
+    (r"\\times(?![a-zA-Z])|\*", r"\\cdot "),
+    (r"\\div(?![a-zA-Z])", "/"),
+    (r"\\leq(?:slant)?|<=", r"\\le "),
+    (r"\\geq(?:slant)?|>=", r"\\ge "),
+    (r"\\neq|\\not\s*=", r"\\ne "),
+    (r"\\lt(?![a-zA-Z])", "<"),
+    (r"\\gt(?![a-zA-Z])", ">"),
+    (r"\+/-", r"\\pm "),
+    (r"\\[lr]?vert|\\mid", "|"),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"\\lbrace", r"\\{"),
+    (r"\\rbrace", r"\\}"),
+    (r"\\emptyset|\\varnothing", r"\\{\\}"),
+    (r"\\?%|\bper ?cent\b", "%"),
+    (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", r"^\\circ "),
+    # Plain-text names.
+    (r"(?<![\\a-zA-Z])(?:[iI]nfinity|inf|oo)\b", r"\\infty "),
+    (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log|exp)(?![a-zA-Z])", r"\\\1"),
+    (r"(?<=[)\]])\s*U\s*(?=[(\[])", r"\\cup "),
+    # Arguments without braces.
+    (r"\\frac\s*(\w|\\[a-z]+)", r"\\frac{\1}"),
+    (r"(\\frac\s*\{[^{}]*\})\s*(\w|\\[a-z]+)", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d+\])?|\^)\s*(-?\d+(?:\.\d+)?|[a-zA-Z])", r"\1{\2}"),
+    (r"_(\d+)", r"_{\1}"),
+    (r" +", " "),
+)
+
+
+def clean(text: str) -> str:
+    """Rewrite an answer as LaTeX with one spelling for each symbol, and without delimiters or decoration."""
+    if re.fullmatch(r"-?[0-9]+", text):
+        return text
+    if not text.isascii():
+        text = _from_unicode(text)
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    text = re.sub(r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)", lambda digits: digits[0].replace(" ", ""), text)
+    # Plain text writes 2^(n+1) and sqrt(x), where LaTeX needs braces.
+    for opener in reversed(list(re.finditer(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text))):
+        if close := closing(text, opener.end() - 1):
+            text = f"{text[: opener.end() - 1]}{{{text[opener.end() : close]}}}{text[close + 1 :]}"
+    return text.strip().rstrip(" .,;。")
+
+
+def _from_unicode(text: str) -> str:
+    """Spell Unicode mathematics in LaTeX."""
+    # NFKC alone would turn 2² into 22, and 1½ into 11/2.
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text).replace("ℝ", r"\mathbb{R}")
+    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    for letter in set(re.findall("[α-ω]", text)):
+        name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+        text = text.replace(letter, f"\\{name} ")
+    return text
+
+
+def closing(text: str, start: int) -> int | None:
+    """The index of the brace or parenthesis that closes the one at `start`, if any does."""
+    opener = text[start]
+    depth = 0
+    for token in re.compile(r"\\.|[{}]" if opener == "{" else r"[()]", re.DOTALL).finditer(text, start):
+        if len(token[0]) == 1:
+            depth += 1 if token[0] == opener else -1
+            if depth == 0:
+                return token.start()
+    return None
+
+
+def _depths(text: str) -> list[int]:
+    """How many brackets are open after each character. Any kind closes any other, as in [0, 1)."""
+    return list(itertools.accumulate((character in "([{") - (character in ")]}") for character in text))
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Like `re.split`, but only outside all brackets, and the separators are kept at the odd indices."""
+    pieces, start = [], 0
+    matches = list(re.finditer(separator, text))
+    depths = _depths(text) if matches else []
+    for match in matches:
+        if depths[match.start()] == 0:
+            pieces += [text[start : match.start()].strip(), match[0].strip()]
+            start = match.end()
+    return [*pieces, text[start:].strip()]
+
+
+def without_markup(text: str) -> str:
+    r"""Unwrap every `\text{}`."""
+    return re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).strip()
+
+
+def is_tractable(text: str) -> bool:
+    """Whether an answer is short and shallow enough to read. Any other only matches a verbatim copy."""
+    return len(text) <= MAX_CHARACTERS and max(_depths(text), default=0) <= _MAX_DEPTH
+
+
+# Numbers and units
+
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_COUNTING_WORDS = """
+    zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
+    eighteen nineteen twenty
+"""
+_NUMBER_WORDS = {word: number for number, word in enumerate(_COUNTING_WORDS.split())}
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# Words beside a number that stop it from being the answer: they deny it, bound it, doubt it or compute with it.
+_QUALIFIERS = re.compile(
+    rf"""\b(?:
+      not | no | never | cannot | \w+n't | except | but | unless | if | wrong | incorrect | false | impossible
+    | or | either | maybe | perhaps | possibly | probably | might | could | guess | unsure | between | than
+    | least | most | over | under | above | below | up\ to | plus | minus | negative | twice | double | half
+    | halves | (?:third|fourth|fifth|tenth|hundredth)s | squared | cubed | root | factorial | power | divided
+    | thirty | forty | fifty | sixty | seventy | eighty | ninety | {"|".join([*_NUMBER_WORDS, *_SCALES])}
+    )\b""",
+    re.VERBOSE,
+)
+# Each line is one unit. Other words, such as "apples", are labels and are ignored.
+_UNIT_TABLE = """
+    mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre; in inch inches;
+    ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram; oz ounce; lb pound; ml milliliter;
+    l liter litre; gal gallon; s sec second; min minute; h hr hour; day; week; month; yr year; dollar usd; cent;
+    deg degree; rad radian; am; pm; north; south; east; west; mph; kph; unit
+"""
+_UNITS = {word: line.split()[0] for line in _UNIT_TABLE.split(";") for word in line.split()}
+_POWERS = {"square": "2", "sq": "2", "cubic": "3", "2": "2", "3": "3"}
+_LENGTHS = {"mm", "cm", "m", "km", "in", "ft", "yd", "mi"}
+_UNIT_START = re.compile(r"\\text\{|\^\\circ|%|(?<=[\d} ])\(?[a-zA-Z]")
+_UNIT_TEXT = re.compile(r"(?:[a-zA-Z %/.'()-]|\\cdot|(?<=[a-z ])\^\{[23]\})+")
+
+
+def _plain_number(text: str) -> Fraction | None:
+    """The value of an integer, decimal, fraction, mixed number, repeating decimal or number in scientific form."""
+    text = text.strip()
+    sign = -1 if text.startswith("-") else 1
+    text = re.sub(r"^[+-] ?", "", text)
+    text = re.sub(rf"\\frac ?\{{ ?(-?{_DECIMAL}) ?\}} ?\{{ ?(-?{_DECIMAL}) ?\}}", r" \1/\2", text).strip()
+    if re.fullmatch(rf"{_DECIMAL}(?:[eE][+-]?\d{{1,3}})?", text):
+        return sign * Fraction(text)
+    if match := re.fullmatch(rf"(-?{_DECIMAL}) ?/ ?(-?{_DECIMAL})", text):
+        return sign * Fraction(match[1]) / Fraction(match[2]) if Fraction(match[2]) else None
+    if match := re.fullmatch(r"(\d+) +(\d+)/([1-9]\d*)", text):
+        return sign * (int(match[1]) + Fraction(int(match[2]), int(match[3])))
+    if match := re.fullmatch(rf"({_DECIMAL}) ?(?:\\cdot|x) ?10\^\{{([+-]?\d{{1,3}})\}}", text):
+        return sign * Fraction(f"{match[1]}e{match[2]}")
+    if match := re.fullmatch(r"(\d*)\.(\d*)\\(?:overline|bar|dot) ?\{?(\d+)\}?", text):
+        whole, fixed, repeating = match.groups()
+        tail = Fraction(int(repeating), 10 ** len(fixed) * (10 ** len(repeating) - 1))
+        return sign * (Fraction(f"{whole}.{fixed}0") + tail)
+    word = without_markup(text).lower()
+    return sign * Fraction(_NUMBER_WORDS[word]) if word in _NUMBER_WORDS else None
+
+
+def is_word(letters: str) -> bool:
+    """Whether a run of letters looks like English, and not like a product of variables such as `abc` or `xy`."""
+    is_product = re.fullmatch("[abcd]{3,4}|[abc]?[xyz]{2,3}", letters)
+    return len(letters) > 2 and bool(re.search("[aeiouy]", letters)) and not is_product
+
+
+def _unit_name(word: str) -> str | None:
+    """The short name of a unit, in the singular or the plural."""
+    return _UNITS.get(word) or (_UNITS.get(word[:-1]) if len(word) > 2 and word.endswith("s") else None)
+
+
+def _units(text: str) -> frozenset[str]:
+    """The known units in some words. A power joins its length, so "square inches" and "in^2" both give "in2"."""
+    words = re.findall(r"[a-z]+|[23%]", re.sub(r"\b([ap])\.m\b", r"\1m", text))
+    power = next((_POWERS[word] for word in words if word in _POWERS), "")
+    # After another word, "in" is a preposition: "5 apples in total".
+    names = {_unit_name(word) for index, word in enumerate(words) if word != "in" or index == 0 or power}
+    for speed, distance in (("mph", "mi"), ("kph", "km")):
+        if speed in names:
+            names = names - {speed} | {distance, "h"}
+    units = {name + power if name in _LENGTHS else name for name in names if name and name != "unit"}
+    return frozenset(units | {"%"} if "%" in words else units)
+
+
+def _value(text: str) -> Value:
+    """Split a single answer into its amount and its units."""
+    currency = frozenset({"dollar"} if r"\$" in text else ())
+    text = text.replace(r"\$", "").strip()
+    if (number := _plain_number(text)) is not None:
+        return Value(text, number, currency)
+    if match := re.fullmatch(r"(\d[0-9A-F.]*) ?_\{(\d+)\}", without_markup(text)):
+        return Value(match[1], _plain_number(match[1]), frozenset({f"base {match[2]}"}))
+    if match := re.fullmatch(r"(\d+) ?\^?\{? ?(?:st|nd|rd|th) ?\}?", without_markup(text)):
+        return Value(match[1], Fraction(match[1]))
+
+    for start in _UNIT_START.finditer(text, 1):
+        amount, suffix = text[: start.start()], text[start.start() :]
+        words = without_markup(suffix.replace(r"^\circ", " degrees ")).lower()
+        if not _UNIT_TEXT.fullmatch(words) or not _can_take_units(amount, suffix):
+            continue
+        number = _plain_number(amount)
+        scale, _, rest = words.partition(" ")
+        if scale in _SCALES and number is not None:
+            number *= _SCALES[scale]
+            amount, words = str(number), rest
+        if _QUALIFIERS.search(words):
+            break
+        return Value(amount.strip(), number, currency | _units(words))
+    return Value(text)
+
+
+def _can_take_units(amount: str, suffix: str) -> bool:
+    """Whether the letters or sign after an amount are its units, and not more of the expression."""
+    if not re.search(r"\d|\\pi", amount) or _depths(amount)[-1] != 0:
+        return False
+    if suffix.startswith("^"):
+        return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", amount)
+    if suffix.startswith(("\\", "%")):
+        return True
+    # Bare letters may be variables: `5 m`, `5cm` and `5 eggs` have units, but `5m` and `x + 5 m` do not.
+    words = re.findall("[a-z]+", suffix.lower().replace(".m", "m"))
+    spaced = amount.endswith(" ")
+    if _unit_name(words[0]) or words[0] in _POWERS:
+        return len(words[0]) > 1 or (spaced and _plain_number(amount) is not None)
+    return spaced and (len(words[0]) > 1 or words[0] == "a") and any(map(is_word, words))
+
+
+# Structure
+
+RELATION = r"[<>=]|\\(?:le|ge|ne)(?![a-zA-Z])"
+_VARIABLE = r"(?:[a-zA-Z]|\\(?!pi\b|infty\b)[a-zA-Z]+)(?:_\{?\w+\}?)?"
+_NAME = re.compile(
+    rf"{_VARIABLE}(?: ?\([\w, ]+\))?|\( ?{_VARIABLE}(?: ?, ?{_VARIABLE})+ ?\)"
+    r"|(?:m? ?\\angle ?)?[A-Z]{1,4}|[A-Za-z][a-z]{3,}(?: [A-Za-z]+)*|\\text\{[^{}]*\}|[a-z]\^\{-1\} ?\([a-z]\)"
+)
+_LIST_SEPARATOR = r"[,;](?: ?(?:and|or)\b)?|\b(?:and|or)\b"
+_PLUS_MINUS = r"\\(pm|mp)(?![a-zA-Z]) ?"
+_MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|smallmatrix|array)\}(?:\{[lcr| ]+\})?(.*)\\end\{\1\} ?[)\]]?")
+_GROUPED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_INFINITY, _MINUS_INFINITY = Value(r"\infty"), Value(r"-\infty")
+_REALS = Group("()", (_MINUS_INFINITY, _INFINITY))
+_PHRASES = {
+    **dict.fromkeys((r"\mathbb{r}", "all real numbers", "all reals"), _REALS),
+    **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), Group("set", ())),
+}
+
+
+def read(text: str, thousands: bool = True) -> Answer:
+    """Find the structure of a cleaned answer. `thousands` says whether `100,200` is one number or two."""
+    # Inside brackets a comma separates, as in (1,100), unless that would leave a number such as 050.
+    join_all = thousands and not re.search(r"[(\[]|\\\{", text)
+    return _read(_GROUPED_DIGITS.sub(lambda m: m[0].replace(",", "") if join_all or ",0" in m[0] else m[0], text))
+
+
+def _read(text: str) -> Answer:
+    """Take off one layer of structure, the loosest first."""
+    text = text.strip()
+    if phrase := _PHRASES.get(without_markup(text).lower()):
+        return phrase
+    if match := re.fullmatch(r"\\text\{([^{}]*(?:\d|,| and | or )[^{}]*)\}", text):
+        return _read(match[1])
+
+    pieces = split(text, _LIST_SEPARATOR)
+    has_signs = re.search(_PLUS_MINUS, text) and not text.startswith(r"\{")
+    if len(pieces) > 1 or has_signs:
+        items = [_read(signed) for piece in pieces[::2] for signed in _expand_signs(piece)]
+        if "or" in pieces[1::2]:  # "1/2 or 0.5" says one thing twice.
+            items = list({_identity(item): item for item in items}.values())
+        return items[0] if len(items) == 1 else Group("set", tuple(items))
+    for reader in (_read_named, _read_inequality, _read_union, _read_matrix, _read_brackets):
+        if answer := reader(text):
+            return answer
+    return _value(text)
+
+
+def _identity(answer: Answer) -> object:
+    """A key that is the same for two spellings of one plain number."""
+    if isinstance(answer, Value) and answer.number is not None:
+        return answer.name, answer.number / 100 if "%" in answer.units else answer.number
+    return answer
+
+
+def _expand_signs(text: str) -> list[str]:
+    r"""Each choice of signs for `\pm`. They are independent, unless a `\mp` ties them together."""
+    first, *rest = re.split(_PLUS_MINUS, text)
+    marks, tails = rest[::2], rest[1::2]
+    if "mp" in marks or len(marks) > 3:
+        choices = [tuple("+" if mark == plus else "-" for mark in marks) for plus in ("pm", "mp")]
+    else:
+        choices = list(itertools.product("+-", repeat=len(marks)))
+    return [first + "".join(sign + tail for sign, tail in zip(signs, tails, strict=True)) for signs in choices]
+
+
+def _read_named(text: str) -> Answer | None:
+    r"""`x = 5`, `x \in [0, 1]`, `\pi \approx 3.14` and `2^{3} = 8`."""
+    pieces = split(text, r"=|\\(?:in|approx)(?![a-zA-Z])")
+    if len(pieces) == 1:
+        return None
+    name = ""
+    if not pieces[0] or _NAME.fullmatch(pieces[0]):
+        name, pieces = re.sub(r"[ {}]", "", pieces[0]), pieces[2:]
+    if r"\approx" in pieces:
+        pieces = pieces[: pieces.index(r"\approx")]
+    if len(pieces) == 1:
+        return replace(_read(pieces[0]), name=name)
+    has_variable = re.search(r"[a-zA-Z]", re.sub(r"\\text\{[^{}]*\}|\\[a-zA-Z]+", "", pieces[0]))
+    if has_variable and not name:
+        return Value(text)
+    return Group("equal", tuple(_read(side) for side in pieces[::2]), name)
+
+
+def _read_inequality(text: str) -> Answer | None:
+    r"""`x > 1`, `0 < x \le 1` and `x \ne 2`, as intervals."""
+    pieces = split(text, RELATION)
+    if len(pieces) not in (3, 5) or "=" in pieces:
+        return None
+    if pieces[1] in (">", r"\ge"):
+        pieces = [{">": "<", r"\ge": r"\le", "<": ">", r"\le": r"\ge"}.get(piece, piece) for piece in pieces[::-1]]
+    is_variable = [bool(re.fullmatch(_VARIABLE, piece)) for piece in pieces]
+    if len(pieces) == 3:
+        # With letters on both sides, it is a relation between them and not the range of one.
+        if is_variable[0] == is_variable[2] or re.search(r"\b[a-zA-Z]\b|\d[a-zA-Z]", pieces[2 * is_variable[0]]):
+            return None
+        if pieces[1] == r"\ne":
+            name, point = pieces[::2] if is_variable[0] else pieces[::-2]
+            sides = Group("()", (_MINUS_INFINITY, _value(point))), Group("()", (_value(point), _INFINITY))
+            return Group("union", sides, name)
+        pieces = [r"-\infty", "<", *pieces] if is_variable[0] else [*pieces, "<", r"\infty"]
+    low, left, name, right, high = pieces
+    if not re.fullmatch(_VARIABLE, name) or not {left, right} <= {"<", r"\le"}:
+        return None
+    brackets = ("(" if left == "<" else "[") + (")" if right == "<" else "]")
+    return Group(brackets, (_value(low), _value(high)), re.sub(r"[{}]", "", name))
+
+
+def _read_union(text: str) -> Answer | None:
+    r"""`A \cup B`."""
+    parts = split(text, r"\\cup(?![a-zA-Z])")[::2]
+    return Group("union", tuple(_read(part) for part in parts)) if len(parts) > 1 else None
+
+
+def _read_matrix(text: str) -> Answer | None:
+    """A matrix environment, as rows of cells."""
+    match = _MATRIX.fullmatch(text)
+    if match is None or r"\begin" in match[2]:
+        return None
+    rows = [row.split("&") for row in match[2].split(r"\newrow") if row.strip()]
+    return Group("matrix", tuple(Group("row", tuple(_read(cell) for cell in row)) for row in rows))
+
+
+def _read_brackets(text: str) -> Answer | None:
+    """A set, tuple or interval, or one answer in brackets that it does not need."""
+    match = re.fullmatch(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])", text)
+    if match is None or 0 in _depths(text)[len(match[1]) : -1]:
+        return None
+    inside = match[2].strip()
+    if match[1].endswith("{"):
+        if builder := re.fullmatch(rf"{_VARIABLE}(?: ?\\in ?\\mathbb\{{R\}})? ?[|:](.+)", inside):
+            inside = builder[1]
+        return _read(inside) if inside else Group("set", ())
+    parts = split(inside, "[,;]")[::2]
+    if len(parts) == 1:
+        return _read(inside)
+    return Group(match[1] + match[3], tuple(_read(part) for part in parts))
+
+
+# Answers in sentences
+
+
+def without_lead_in(text: str) -> str | None:
+    """What follows the opening words of a cleaned answer such as "She has 12 apples", if they leave it unqualified."""
+    text = without_markup(text)
+    # The answer starts at a number or a command. Failing that it may be a word or a variable, so it needs a verb.
+    words = r"(?:[A-Za-z][a-z']*[,:]? +)*"
+    lead = re.match(rf"{words}[A-Za-z][a-z']+[,:]? +(?=[-\d\\(\[])", text) or re.match(rf"{words}(?:is|are):? ", text)
+    if lead is None or _QUALIFIERS.search(lead[0].lower()):
+        return None
+    return text[lead.end() :].strip() if any(map(is_word, re.findall("[a-z]+", lead[0].lower()))) else None
+
+
+def canonical(text: str) -> str:
+    """A spelling for majority votes: exact for a plain number, and otherwise the cleaned text without spaces."""
+    if not is_tractable(text):
+        return text[:MAX_CHARACTERS]
+    text = clean(text)
+    answer = read(without_lead_in(text) or text)
+    if isinstance(answer, Value) and answer.number is not None:
+        return str(answer.number)
+    return without_markup(text).replace(" ", "").replace(r"\newrow", r"\\")
