@@ -65,8 +65,8 @@ def _equal_cleaned(reference: str, prediction: str) -> bool:
         return _same(read(reference, thousands=False), read(prediction, thousands=False))
     if choice := re.fullmatch(r"\(?([A-E])\)?", without_markup(reference)):
         # "(C) 12" picks option C, and "(C) or (D)" does not.
-        option = re.fullmatch(r"\(?([A-E])[).:] (.*)", without_markup(prediction))
-        return option is not None and option[1] == choice[1] and not re.search(r"\b(?:[A-E]|or)\b", option[2])
+        option = re.fullmatch(r"(?:[Oo]ption |[Cc]hoice )?\(?([A-E])(?:[).:](.*))?", without_markup(prediction))
+        return option is not None and option[1] == choice[1] and not re.search(r"\b(?:[A-E]|or)\b", option[2] or "")
     # The same equation, inequality or set can be arranged in ways that share no structure.
     both_relate = all(len(re.findall(RELATION, text)) == 1 for text in (reference, prediction))
     # Two values of one name, as in `x = 4` and `x = 5`, have been compared above.
@@ -89,7 +89,10 @@ def _same(gold: Answer, given: Answer) -> bool:
     if isinstance(given, Group) and given.kind == "equal":
         return all(_same(gold, side) for side in given.items)
     if isinstance(gold, Value) and isinstance(given, Value):
-        return _same_value(gold, given)
+        if _same_value(gold, given):
+            return True
+        products = [Value(value.as_product) if value.as_product else value for value in (gold, given)]
+        return products != [gold, given] and all(value.number is None for value in products) and _same_value(*products)
     if isinstance(gold, Value) or isinstance(given, Value):
         return False
 

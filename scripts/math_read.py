@@ -23,6 +23,8 @@ class Value:
     units: frozenset[str] = frozenset()
     name: str = ""
     """What it is the value of: the `x` of `x = 5`."""
+    as_product: str = ""
+    """The other reading of `2 m`, whose unit may be a variable."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ _SPELLINGS = (
     (r"\*\*|^\s*\*|\*[\s.]*$", ""),
     (r"\\[,;: ]|\\q?quad|~|\s", " "),
     # Fonts. Only words keep their `\text{}`.
-    (r"\\(?:mathbf|boldsymbol|bm|mathit|underline)(?![a-zA-Z])", ""),
+    (r"\\(?:mathbf|boldsymbol|bm|mathit|underline)(?![a-zA-Z])|\\(?:text)?color\{\w+\}", ""),
     (r"\\(?:text(?:bf|it|rm|normal|tt|sf)?|mbox|mathrm|operatorname)\s*(?=\{)", r"\\text"),
     (r"\\text\{\s*([eid]|[^a-zA-Z{}]*)\s*\}", r" \1"),
     (r"\\text\{[\s,]*(and|or)\s*\}", r" \1 "),
@@ -89,6 +91,9 @@ _SPELLINGS = (
     (r"\\neq|\\not\s*=", r"\\ne "),
     (r"\\lt(?![a-zA-Z])", "<"),
     (r"\\gt(?![a-zA-Z])", ">"),
+    (r"\\equiv(?!.*mod)", "="),
+    (r"\^\{?\\prime\}?", "'"),
+    (r"(?<=\.)(\d*?)(\d)\2\2+ ?(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),
     (r"\+/-", r"\\pm "),
     (r"\\[lr]?vert|\\mid", "|"),
     (r"\\langle", "("),
@@ -98,6 +103,8 @@ _SPELLINGS = (
     (r"\\emptyset|\\varnothing", r"\\{\\}"),
     (r"\\?%|\bper ?cent\b", "%"),
     (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", r"^\\circ "),
+    # A closing remark about the variables, as in "f(x) = x + c for any constant c".
+    (r"(?<=\S),? *(?:\\text\{ *)?\b(?:for (?:all|any|some|every)|where)\b(?!.*\bor\b)\D*$", ""),
     # Plain-text names.
     (r"(?<![\\a-zA-Z])(?:[iI]nfinity|inf|oo)\b", r"\\infty "),
     (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log|exp)(?![a-zA-Z])", r"\\\1"),
@@ -113,7 +120,7 @@ _SPELLINGS = (
 
 def clean(text: str) -> str:
     """Rewrite an answer as LaTeX with one spelling for each symbol, and without delimiters or decoration."""
-    if re.fullmatch(r"-?[0-9]+", text):
+    if re.fullmatch(r"-?[0-9]+(?:[,.][0-9]+)*", text):  # Most answers need none of the rest.
         return text
     if not text.isascii():
         text = _from_unicode(text)
@@ -193,8 +200,8 @@ _QUALIFIERS = re.compile(
     rf"""\b(?:
       not | no | never | cannot | \w+n't | except | but | unless | if | wrong | incorrect | false | impossible
     | or | either | maybe | perhaps | possibly | probably | might | could | guess | unsure | between | than
-    | least | most | over | under | above | below | up\ to | plus | minus | negative | twice | double | half
-    | halves | (?:third|fourth|fifth|tenth|hundredth)s | squared | cubed | root | factorial | power | divided
+    | least | most | (?<!left\ )over | under | above | below | up\ to | plus | minus | negative | twice | double | half
+    | tens | halves | (?:third|fourth|fifth|tenth|hundredth)s | squared | cubed | root | factorial | power | divided
     | thirty | forty | fifty | sixty | seventy | eighty | ninety | {"|".join([*_NUMBER_WORDS, *_SCALES])}
     )\b""",
     re.VERBOSE,
@@ -276,13 +283,15 @@ def _value(text: str) -> Value:
         if not _UNIT_TEXT.fullmatch(words) or not _can_take_units(amount, suffix):
             continue
         number = _plain_number(amount)
-        scale, _, rest = words.partition(" ")
+        first, _, rest = words.partition(" ")
+        scale = first.removesuffix("s")
         if scale in _SCALES and number is not None:
             number *= _SCALES[scale]
             amount, words = str(number), rest
         if _QUALIFIERS.search(words):
             break
-        return Value(amount.strip(), number, currency | _units(words))
+        as_product = text if len(suffix) == 1 and suffix.isalpha() else ""
+        return Value(amount.strip(), number, currency | _units(words), as_product=as_product)
     return Value(text)
 
 
@@ -305,9 +314,9 @@ def _can_take_units(amount: str, suffix: str) -> bool:
 # Structure
 
 RELATION = r"[<>=]|\\(?:le|ge|ne)(?![a-zA-Z])"
-_VARIABLE = r"(?:[a-zA-Z]|\\(?!pi\b|infty\b)[a-zA-Z]+)(?:_\{?\w+\}?)?"
+_VARIABLE = r"(?:[a-df-zA-Z]|\\(?!pi\b|infty\b)[a-zA-Z]+)(?:_\w|_\{[^{}]+\})?"
 _NAME = re.compile(
-    rf"{_VARIABLE}(?: ?\([\w, ]+\))?|\( ?{_VARIABLE}(?: ?, ?{_VARIABLE})+ ?\)"
+    rf"e|{_VARIABLE}'*(?: ?\([\w, ]+\))?|\\frac\{{d ?\w\}}\{{d ?\w\}}|\( ?{_VARIABLE}(?: ?, ?{_VARIABLE})+ ?\)"
     r"|(?:m? ?\\angle ?)?[A-Z]{1,4}|[A-Za-z][a-z]{3,}(?: [A-Za-z]+)*|\\text\{[^{}]*\}|[a-z]\^\{-1\} ?\([a-z]\)"
 )
 _LIST_SEPARATOR = r"[,;](?: ?(?:and|or)\b)?|\b(?:and|or)\b"
@@ -332,6 +341,8 @@ def read(text: str, thousands: bool = True) -> Answer:
 def _read(text: str) -> Answer:
     """Take off one layer of structure, the loosest first."""
     text = text.strip()
+    if re.fullmatch(rf"-?{_DECIMAL}", text):
+        return Value(text, Fraction(text))
     if phrase := _PHRASES.get(without_markup(text).lower()):
         return phrase
     if match := re.fullmatch(r"\\text\{([^{}]*(?:\d|,| and | or )[^{}]*)\}", text):
@@ -396,7 +407,8 @@ def _read_inequality(text: str) -> Answer | None:
     is_variable = [bool(re.fullmatch(_VARIABLE, piece)) for piece in pieces]
     if len(pieces) == 3:
         # With letters on both sides, it is a relation between them and not the range of one.
-        if is_variable[0] == is_variable[2] or re.search(r"\b[a-zA-Z]\b|\d[a-zA-Z]", pieces[2 * is_variable[0]]):
+        bound = pieces[2] if is_variable[0] else pieces[0]
+        if is_variable[0] == is_variable[2] or re.search(r"(?<![a-zA-Z])[a-df-zA-Z]\b", bound):
             return None
         if pieces[1] == r"\ne":
             name, point = pieces[::2] if is_variable[0] else pieces[::-2]
@@ -404,7 +416,7 @@ def _read_inequality(text: str) -> Answer | None:
             return Group("union", sides, name)
         pieces = [r"-\infty", "<", *pieces] if is_variable[0] else [*pieces, "<", r"\infty"]
     low, left, name, right, high = pieces
-    if not re.fullmatch(_VARIABLE, name) or not {left, right} <= {"<", r"\le"}:
+    if not re.fullmatch(f"{_VARIABLE}|e", name) or not {left, right} <= {"<", r"\le"}:
         return None
     brackets = ("(" if left == "<" else "[") + (")" if right == "<" else "]")
     return Group(brackets, (_value(low), _value(high)), re.sub(r"[{}]", "", name))

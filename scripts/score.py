@@ -80,7 +80,7 @@ class Pool:
 
     def __init__(self, reward: str, workers: int | None = None, timeout: float | None = None) -> None:
         if workers is not None and workers < 1:
-            raise SystemExit(f"error: {workers} reward workers cannot score anything; ask for at least 1")
+            raise SystemExit(f"error: --reward-workers is {workers}; give a number from 1 up")
         if timeout is not None and not timeout > 0:
             raise SystemExit(f"error: --reward-timeout is {timeout}; give a number of seconds above 0")
         self._reward = reward

@@ -15,6 +15,7 @@ import math_read
 INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
 TIMEOUT = 10.0
 
+_MAX_CUES = 50
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # A lower-case "answer:" inside a sentence is not a cue, as in "let us check the answer: 6 * 7 = 42".
 _LINE_CUE = re.compile(
@@ -114,7 +115,8 @@ def _boxes(text: str) -> list[_Marked]:
 def _answer_lines(text: str, boxes: list[_Marked]) -> list[_Marked]:
     """What follows each `Answer:` or `####`, unless it holds a box, which speaks for itself."""
     lines: list[_Marked] = []
-    for cue in _LINE_CUE.finditer(text):
+    # A model stuck in a loop can write thousands of cues.
+    for cue in list(_LINE_CUE.finditer(text))[-_MAX_CUES:]:
         line = _LINE.match(text, cue.end())
         assert line is not None
         if any(box.start < line.end() and cue.start() < box.end for box in boxes):

@@ -102,6 +102,16 @@ EQUAL = r"""
     2ab | 2 ba
     xyz | zxy
     6 | 2(3)
+    2 m | m + m
+    f(x) = x + c | f(x) = c + x \text{ for any constant } c
+    f(x) = 1 | f(x) \equiv 1
+    y' = 6x | 6x
+    S_{\triangle PQR} = 6 | 6
+    k > \frac{2}{e} | (2e^{-1}, \infty)
+    \frac{\sqrt{2}}{2} < e < 1 | (\frac{1}{\sqrt{2}}, 1)
+    \frac{1}{6} | 0.1666...
+    D | Option D
+    4 | 4 left over
     20 | 2\binom{5}{2}
     x + 1.5 | 1\frac{1}{2} + x
     18 | $18 a day
@@ -139,6 +149,7 @@ DIFFERENT = r"""
     7 | 7 xy
     7 | 7 thousand
     7 | 7 squared
+    7 | 7 millions
     7 | 7 and a half
     7 | 7 or more
     7 | 7 or eight
@@ -357,10 +368,12 @@ for final in ["1,200", "$18.50", "3/4", "12 eggs", "25%", "x = 4", "(1, 2)", "I 
 
 
 def test_no_text_reaches_sympys_python_parser(monkeypatch, tmp_path):
+    import sympy
     from sympy.parsing import sympy_parser
 
     import math_symbolic
 
+    sympy.simplify(sympy.Symbol("x") + 1)  # Its first call imports a module that evaluates names of its own.
     math_symbolic._parse.cache_clear()
     evaluated = []
     original = sympy_parser.eval_expr
