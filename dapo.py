@@ -1,0 +1,338 @@
+"""DAPO, from "DAPO: An Open-Source LLM Reinforcement Learning System at Scale" (arXiv 2503.14476, March 2025).
+
+Maximise the mean over all tokens of  min(ρA, clip(ρ, 1−ε_low, 1+ε_high) A),  where ρ is a token's probability now
+over its probability when it was sampled, on groups that hold a right and a wrong answer (Eq. 8). There is no KL term.
+
+    clip-higher                §3.1   clipped_loss        off: --clip-high 0.2
+    dynamic sampling           §3.2   dynamic_sampling    off: --no-dynamic-sampling
+    token-level loss           §3.3   update_policy       off: --loss-agg seq-mean-token-mean
+    soft overlong punishment   §3.4   overlong_penalty    off: --overlong-factor 0
+    overlong filtering         §3.4   update_policy       on:  --overlong-filter
+
+Deviations: the token mean is over the mini-batch, where Eq. 8 has one group and the published run one micro-batch,
+and the verifier compares values, not strings. `--preset original` is the published run. See docs/dapo.md.
+
+    python dapo.py --preset demo
+    python dapo.py --model Qwen2.5-32B
+
+Shapes: P prompts, G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import common
+
+
+@dataclass(kw_only=True)
+class Args(common.Args):
+    """Train a language model with DAPO. Sections and equations are the paper's; "ours" marks where it is silent."""
+
+    model: str = "Qwen2.5-32B"
+    """A folder, a Hub id or a short name."""
+    data: str = "BytedTsinghua-SIA/DAPO-Math-17k"
+    """Training problems: a file, a folder or a Hub id."""
+    eval_data: tuple[str, ...] = ("BytedTsinghua-SIA/AIME-2024",)
+    """Evaluation problems, one or more sets."""
+    eval_samples: int = 32
+    """Responses per evaluation problem, the k of avg@k (§4.1)."""
+    eval_top_p: float = 0.7
+    """Nucleus sampling in evaluation (§4.1). Training always samples from the whole distribution."""
+    steps: int = 350
+    """Rollout steps (ours)."""
+    prompts_per_step: int = 512
+    """Prompts in each step's batch (§4.1)."""
+    group_size: int = 16
+    """Responses per prompt, G (§4.1)."""
+    minibatch_size: int = 512
+    """Responses per update (§4.1: 16 updates per rollout). Unless it is set, it is at most a step's batch."""
+    max_prompt_tokens: int = 2048
+    """Limit on a prompt's length (run script)."""
+    max_new_tokens: int = 20480
+    """Limit on a response's length (§4.1: 16,384 and the overlong buffer)."""
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in training."""
+    lr: float = 1e-6
+    """The policy's AdamW learning rate, constant after the warm-up (§4.1)."""
+    warmup_steps: int = 20
+    """Steps over which the learning rate rises linearly; 0 starts at the full rate (§4.1)."""
+    warmup_from_zero: bool = False
+    """Begin the warm-up with a step at learning rate 0, as the run script does."""
+    weight_decay: float = 0.1
+    """AdamW's weight decay (run script)."""
+    max_grad_norm: float = 1.0
+    """The gradient is scaled down to this norm; 0 leaves it (run script)."""
+    divide_by_std: bool = True
+    """Divide advantages by their group's standard deviation (Eq. 9). Dr. GRPO does not."""
+    loss_agg: common.LossAgg = "token-mean"
+    """How token losses become one number. Eq. 12 weighs all tokens alike."""
+    legacy_accumulation: bool = False
+    """Average the token means of the published run's micro-batches, which is another objective than Eq. 12."""
+    clip_low: float = 0.2
+    """How far below 1 the ratio may fall before it is clipped, ε_low (§3.1)."""
+    clip_high: float = 0.28
+    """How far above 1 it may rise, ε_high (§3.1). 0.2 turns clip-higher off."""
+    dual_clip: float | None = 10.0
+    """Bound on the ratio of a token with a negative advantage, c (run script). None turns it off."""
+    dynamic_sampling: bool = True
+    """Train only on groups whose scores differ, and sample until the batch is full (§3.2)."""
+    max_rounds: int = 10
+    """Most rounds of sampling in a step (run script). A round has at most three batches of prompts."""
+    fixed_rounds: bool = False
+    """Make every round three batches, as the run script does, and not just as many as seem needed."""
+    overlong_buffer: int | None = None
+    """The last so many tokens before the limit are punished, L_cache (§4.1: 4,096). By default a fifth of the limit."""
+    overlong_factor: float = 1.0
+    """The punishment at the limit (Eq. 13). 0 turns it off."""
+    overlong_filter: bool = False
+    """Leave cut-off responses out of the loss (§3.4). The authors' best run did not."""
+    entropy_coef: float = 0.0
+    """Weight of an entropy bonus (not in the paper)."""
+    tis_cap: float | None = None
+    """Weigh tokens by trainer's over sampler's probability, at most this; 2 is usual (not in the paper)."""
+    preset: Literal["demo", "gpu", "original"] | None = None
+    """Other defaults, from PRESETS below. Explicit flags win."""
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {  # minutes on a CPU
+        "model": "SmolLM2-135M-Instruct",
+        "data": "word-problems:train",
+        "eval_data": ("word-problems:test",),
+        "reward": "last-number",
+        "eval_samples": 2,
+        "eval_problems": 96,
+        "eval_every": 100,
+        "save_every": 10,
+        "plot": True,
+        "max_prompt_tokens": 256,
+        "max_new_tokens": 32,
+        "lr": 2e-5,
+        "warmup_steps": 0,
+        "eval_top_p": 1.0,
+        "steps": 12,
+        "prompts_per_step": 8,
+        "group_size": 8,
+        "minibatch_size": 32,
+        "max_rounds": 2,
+    },
+    "gpu": {  # one 80 GB card
+        "model": "Qwen2.5-1.5B",
+        "data": "openai/gsm8k:main:train",
+        "eval_data": ("openai/gsm8k:main:test",),
+        "eval_samples": 4,
+        "eval_every": 20,
+        "save_every": 20,
+        "max_prompt_tokens": 512,
+        "max_new_tokens": 1024,
+        "steps": 200,
+        "prompts_per_step": 32,
+        "group_size": 8,
+        "minibatch_size": 64,
+    },
+    "original": {  # the published run, with its quirks
+        "reward": "dapo",
+        "legacy_accumulation": True,
+        "fixed_rounds": True,
+        "warmup_steps": 10,
+        "warmup_from_zero": True,
+        "long_prompts": "cut",
+    },
+}
+
+
+def group_advantages(rewards: Tensor, divide_by_std: bool) -> Tensor:
+    """A_i = (R_i − mean) / std within each group, for rewards [P, G] (Eq. 9)."""
+    advantages = rewards - rewards.mean(-1, keepdim=True)
+    if divide_by_std:
+        advantages = advantages / (rewards.std(-1, keepdim=True) + 1e-6)
+    # Equal rewards would leave a rounding error, blown up by a tiny std.
+    is_flat = rewards.amax(-1, keepdim=True) == rewards.amin(-1, keepdim=True)
+    return advantages.masked_fill(is_flat, 0)
+
+
+def clipped_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss [T], and whether the clip took its gradient away (§3.1, Eq. 10)."""
+    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    losses = torch.maximum(unclipped, clipped)
+    if dual_clip is not None:  # Deviation: the published run has this bound, and the paper does not.
+        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual_clip), losses)
+    return losses, clipped > unclipped
+
+
+def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> list[list[common.Response]]:
+    """Up to a batch of groups whose scores differ (§3.2, Eq. 11). Length penalties play no part in that."""
+    kept: list[list[common.Response]] = []
+    tokens = 0
+    # Groups kept and groups sampled lately. A step counts half as much as the next, and the first guess is all kept.
+    usable, seen = (count / 2 for count in run.state.get("recent_groups", [2, 2]))
+    for _ in range(args.max_rounds):
+        prompts = 3 * args.prompts_per_step
+        if not args.fixed_rounds:  # Deviation: it changes what is thrown away, not what is trained on.
+            missing = args.prompts_per_step - len(kept)
+            prompts = math.ceil(min(prompts, 1.05 * missing * seen / max(usable, 1e-6)))
+        groups = sampler.rollout(prompts)
+        varied = [group for group in groups if len({response.score for response in group}) > 1]
+        kept += varied
+        usable, seen = usable + len(varied), seen + prompts
+        tokens += sum(len(response.ids) for group in groups for response in group)
+        run.count("sampling/rounds", 1)
+        run.log("sampling/kept", torch.arange(prompts) < len(varied))
+        if len(kept) >= args.prompts_per_step:
+            break
+    run.state["recent_groups"] = [usable, seen]
+    kept = kept[: args.prompts_per_step]  # in the order drawn, so the cut does not favour short responses
+    run.count("tokens/discarded", tokens - sum(len(response.ids) for group in kept for response in group))
+    return kept
+
+
+def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.Response]]) -> None:
+    """Deviation: where the published code raises an error, train on a short batch, or save and stop if it is empty."""
+    if not groups:
+        accuracy = run.mean("train/accuracy")
+        cause = "too easy; use harder ones" if accuracy > 0.5 else "too hard; use easier ones or more --max-new-tokens"
+        run.stop(
+            f"error: in {args.max_rounds} rounds no group had both a right and a wrong answer (accuracy "
+            f"{accuracy:.0%}). The problems are {cause}, or add --no-dynamic-sampling."
+        )
+    if len(groups) < args.prompts_per_step:
+        common.warn(f"--max-rounds gave {len(groups)} of {args.prompts_per_step} groups; training on a short batch")
+
+
+def overlong_penalty(lengths: Tensor, max_new_tokens: int, buffer: float, factor: float) -> Tensor:
+    """0 up to the buffer, then falling linearly to −factor at the limit [B] (§3.4, Eq. 13)."""
+    return -factor * (lengths - (max_new_tokens - buffer)).clamp(min=0) / buffer
+
+
+def published_split(tokens: Tensor, rows: Tensor, ranks: int = 16, budget: int = 180_224) -> list[Tensor]:
+    """The micro-batches that the published run would have made of a mini-batch, by whole lengths `tokens` [B].
+
+    Each rank gets equally many responses, and cuts them into as many even parts as the fullest rank needs.
+    """
+    shares = [share for share in rows.tensor_split(ranks) if len(share)]
+    parts = max((math.ceil(int(tokens[share].sum()) / budget) for share in shares), default=0)
+    return [share[hand] for share in shares for hand in common.deal(tokens[share].tolist(), parts) if hand]
+
+
+def legacy_weights(lengths: Tensor, split: list[Tensor]) -> Tensor:
+    """Loss weights [B] for the mean of the token means of `split`, each counting by its share of the responses."""
+    weights = torch.zeros(len(lengths), dtype=torch.float64)
+    for rows in split:
+        weights[rows] = len(rows) / sum(map(len, split)) / int(lengths[rows].sum())
+    return weights
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling [T], for a sampler whose probabilities differ from the trainer's."""
+    return (old_logprobs - sampler_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+
+
+def update_policy(
+    args: Args,
+    run: common.Run,
+    policy: common.Model,
+    batch: common.Batch,
+    rows: Tensor,
+    advantages: Tensor,
+    old_logprobs: Tensor | None,
+    needed: Tensor,
+) -> None:
+    """One optimizer step on the mini-batch `rows`."""
+    counted = rows[~batch.truncated[rows]] if args.overlong_filter else rows  # §3.4
+    weights = common.loss_weights(batch.lengths, counted, args.loss_agg, args.max_new_tokens)  # [B], Eq. 12
+    if args.legacy_accumulation:
+        weights = legacy_weights(batch.lengths, published_split(batch.prompt_lengths + batch.lengths, counted))
+    for micro in common.micro_batches(policy, batch, rows[needed[rows]]):
+        logprobs, entropy = policy.logprobs(micro)  # [T]
+        old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
+        sampled = micro.select(batch.sampler_logprobs)
+        losses, is_clipped = clipped_loss(
+            logprobs,
+            old,
+            micro.repeat(advantages),
+            args.clip_low,
+            args.clip_high,
+            args.dual_clip,
+        )
+        if args.tis_cap:
+            losses = losses * importance_weights(old, sampled, args.tis_cap)
+        if args.entropy_coef:
+            losses = losses - args.entropy_coef * entropy
+        loss = micro.aggregate(losses, weights)
+        policy.backward(loss)
+        run.log("policy/entropy", entropy)
+        run.log("policy/clip_fraction", is_clipped)
+        run.log("policy/approx_kl", old - logprobs)
+        run.log("sampler/logprob_gap", (old - sampled).abs())
+    if policy.clip_grad_norm(args.max_grad_norm).isfinite():
+        policy.optimizer.step()
+    policy.zero_grad()
+
+
+def main(args: Args) -> None:
+    buffer = args.max_new_tokens / 5 if args.overlong_buffer is None else args.overlong_buffer
+    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
+    common.require(args.max_rounds > 0, "--max-rounds must be at least 1")
+    common.require(args.dual_clip is None or args.dual_clip > 1, "--dual-clip must be above 1, or None")
+    common.require(buffer <= args.max_new_tokens, "--overlong-buffer must not be longer than --max-new-tokens")
+    common.require(
+        args.loss_agg == "token-mean" or not args.legacy_accumulation,
+        "--legacy-accumulation is a form of --loss-agg token-mean; add --no-legacy-accumulation for another mode",
+    )
+    run = common.Run(args)
+    sampler = common.Sampler(run)
+    adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True)
+    policy = common.load_policy(run, adamw)
+
+    for step in run.steps(sampler):
+        # 1. Sample and score. Every rank then holds the same batch.
+        with sampler.awake():
+            if args.dynamic_sampling:
+                groups = dynamic_sampling(args, run, sampler)
+            else:
+                groups = sampler.rollout(args.prompts_per_step)
+        check_batch_is_usable(args, run, groups)
+        batch = common.Batch(groups)
+
+        # 2. Rewards and advantages.
+        rewards = 2 * batch.scores - 1  # [B], Eq. 7
+        if buffer:
+            rewards += overlong_penalty(batch.lengths, args.max_new_tokens, buffer, args.overlong_factor)
+        advantages = group_advantages(rewards.view(-1, args.group_size), args.divide_by_std).flatten()  # [B]
+        run.log("train/reward", rewards)
+
+        # 3. Update. A response whose every loss term is 0 counts in the denominators, but need not be run.
+        minibatches = torch.arange(len(batch)).split(args.minibatch_size)
+        if args.legacy_accumulation:  # the published run scattered each group over ranks and mini-batches
+            scattered = torch.randperm(len(batch), generator=torch.Generator().manual_seed(args.seed * 10_007 + step))
+            minibatches = scattered.split(args.minibatch_size)
+        needed = (advantages != 0) | bool(args.entropy_coef)  # [B]
+        needed &= ~(batch.truncated & args.overlong_filter)
+        needed[[int(rows[0]) for rows in minibatches]] = True  # one response per update, so that it has metrics
+        # With a single update, the old policy is the current one.
+        old_logprobs = common.predict(policy, batch, needed.nonzero()[:, 0]) if len(minibatches) > 1 else None
+        warmed_up = (step - args.warmup_from_zero) / args.warmup_steps if args.warmup_steps else 1
+        policy.set_lr(args.lr * min(1, warmed_up))
+        for rows in minibatches:
+            update_policy(args, run, policy, batch, rows, advantages, old_logprobs, needed)
+
+        # 4. Evaluate, log and save.
+        run.end_step(sampler, batch)
+
+
+if __name__ == "__main__":
+    common.launch(main, common.parse_args(Args, PRESETS))

@@ -1,0 +1,230 @@
+"""GRPO, from "DeepSeekMath" (arXiv 2402.03300), §4.1.
+
+Maximise the mean over responses of the mean over their tokens of  min(ρA, clip(ρ, 1−ε, 1+ε) A) − β KL,  where ρ is
+a token's probability now over its probability when it was sampled (Eq. 3).
+
+    group advantages in place of a critic   §4.1.2   group_advantages
+    clipped objective                       Eq. 3    clipped_loss
+    KL to a frozen reference, in the loss   Eq. 4    kl_loss
+
+Deviations: a verifier gives the reward, not a learned model, and the data is GSM8K alone. See docs/grpo.md.
+
+    python grpo.py --preset demo
+    python grpo.py --no-divide-by-std --loss-agg seq-mean-token-sum-norm --kl-coef 0 --group-size 8      # Dr. GRPO
+
+Shapes: P prompts, G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import common
+
+
+@dataclass(kw_only=True)
+class Args(common.Args):
+    """Train a language model with GRPO. Sections and equations are the paper's; "ours" marks where it is silent."""
+
+    model: str = "deepseek-ai/deepseek-math-7b-instruct"
+    """A folder, a Hub id or a short name."""
+    data: str = "openai/gsm8k:main:train"
+    """Training problems: a file, a folder or a Hub id."""
+    eval_data: tuple[str, ...] = ("openai/gsm8k:main:test",)
+    """Evaluation problems, one or more sets."""
+    eval_samples: int = 4
+    """Responses per evaluation problem, the k of avg@k (ours)."""
+    eval_top_p: float = 1.0
+    """Nucleus sampling in evaluation (ours). Training always samples from the whole distribution."""
+    steps: int = 500
+    """Rollout steps (ours)."""
+    prompts_per_step: int = 16
+    """Prompts in each step's batch (§4.2: a batch of 1,024, read as responses)."""
+    group_size: int = 64
+    """Responses per prompt, G (§4.2)."""
+    minibatch_size: int = 1024
+    """Responses per update (§4.2: one update per rollout). Unless it is set, it is at most a step's batch."""
+    max_prompt_tokens: int = 1024
+    """Limit on a prompt's length (ours)."""
+    max_new_tokens: int = 1024
+    """Limit on a response's length (§4.2)."""
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in training."""
+    lr: float = 1e-6
+    """The policy's AdamW learning rate, constant after the warm-up (§4.2)."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises linearly; 0 starts at the full rate (ours)."""
+    weight_decay: float = 0.01
+    """AdamW's weight decay (ours)."""
+    max_grad_norm: float = 1.0
+    """The gradient is scaled down to this norm; 0 leaves it (ours)."""
+    divide_by_std: bool = True
+    """Divide advantages by their group's standard deviation (§4.1.2). Dr. GRPO does not."""
+    loss_agg: common.LossAgg = "seq-mean-token-mean"
+    """How token losses become one number. Eq. 3 takes each response's mean first."""
+    clip: float = 0.2
+    """How far from 1 the ratio may move before it is clipped, ε (the usual value; the paper gives none)."""
+    kl_coef: float = 0.04
+    """Weight of the KL term, β (§4.2). With 0 no reference model is loaded."""
+    entropy_coef: float = 0.0
+    """Weight of an entropy bonus (not in the paper)."""
+    tis_cap: float | None = None
+    """Weigh tokens by trainer's over sampler's probability, at most this; 2 is usual (not in the paper)."""
+    preset: Literal["demo", "gpu"] | None = None
+    """Other defaults, from PRESETS below. Explicit flags win."""
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {  # minutes on a CPU
+        "model": "SmolLM2-135M-Instruct",
+        "data": "word-problems:train",
+        "eval_data": ("word-problems:test",),
+        "reward": "last-number",
+        "eval_samples": 2,
+        "eval_problems": 96,
+        "eval_every": 100,
+        "save_every": 10,
+        "plot": True,
+        "max_prompt_tokens": 256,
+        "max_new_tokens": 32,
+        "lr": 2e-5,
+        "warmup_steps": 0,
+        "eval_top_p": 1.0,
+        "steps": 20,
+        "prompts_per_step": 8,
+        "group_size": 8,
+        "minibatch_size": 64,
+    },
+    "gpu": {  # one 80 GB card
+        "model": "Qwen2.5-1.5B",
+        "data": "openai/gsm8k:main:train",
+        "eval_data": ("openai/gsm8k:main:test",),
+        "eval_samples": 4,
+        "eval_every": 20,
+        "save_every": 20,
+        "max_prompt_tokens": 512,
+        "max_new_tokens": 1024,
+        "steps": 200,
+        "prompts_per_step": 32,
+        "group_size": 8,
+        "minibatch_size": 256,
+    },
+}
+
+
+def group_advantages(rewards: Tensor, divide_by_std: bool) -> Tensor:
+    """A_i = (R_i − mean) / std within each group, for rewards [P, G] (§4.1.2)."""
+    advantages = rewards - rewards.mean(-1, keepdim=True)
+    if divide_by_std:
+        advantages = advantages / (rewards.std(-1, keepdim=True) + 1e-6)
+    # Equal rewards would leave a rounding error, blown up by a tiny std.
+    is_flat = rewards.amax(-1, keepdim=True) == rewards.amin(-1, keepdim=True)
+    return advantages.masked_fill(is_flat, 0)
+
+
+def clipped_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip: float,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss [T], and whether the clip took its gradient away (Eq. 3)."""
+    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    losses = torch.maximum(unclipped, clipped)
+    return losses, clipped > unclipped
+
+
+def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """The k3 estimate of KL(policy ‖ reference) per token [T] (Eq. 4). Deviation: it is capped at 10, as in verl."""
+    log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
+    return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling [T], for a sampler whose probabilities differ from the trainer's."""
+    return (old_logprobs - sampler_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+
+
+def update_policy(
+    args: Args,
+    run: common.Run,
+    policy: common.Model,
+    batch: common.Batch,
+    rows: Tensor,
+    advantages: Tensor,
+    old_logprobs: Tensor | None,
+    ref_logprobs: Tensor | None,
+    needed: Tensor,
+) -> None:
+    """One optimizer step on the mini-batch `rows`."""
+    weights = common.loss_weights(batch.lengths, rows, args.loss_agg, args.max_new_tokens)  # [B]
+    for micro in common.micro_batches(policy, batch, rows[needed[rows]]):
+        logprobs, entropy = policy.logprobs(micro)  # [T]
+        old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
+        sampled = micro.select(batch.sampler_logprobs)
+        losses, is_clipped = clipped_loss(
+            logprobs,
+            old,
+            micro.repeat(advantages),
+            args.clip,
+        )
+        if args.tis_cap:
+            losses = losses * importance_weights(old, sampled, args.tis_cap)
+        if args.entropy_coef:
+            losses = losses - args.entropy_coef * entropy
+        if ref_logprobs is not None:
+            kl = kl_loss(logprobs, micro.select(ref_logprobs))
+            losses = losses + args.kl_coef * kl
+            run.log("policy/kl", kl)
+        loss = micro.aggregate(losses, weights)
+        policy.backward(loss)
+        run.log("policy/entropy", entropy)
+        run.log("policy/clip_fraction", is_clipped)
+        run.log("policy/approx_kl", old - logprobs)
+        run.log("sampler/logprob_gap", (old - sampled).abs())
+    if policy.clip_grad_norm(args.max_grad_norm).isfinite():
+        policy.optimizer.step()
+    policy.zero_grad()
+
+
+def main(args: Args) -> None:
+    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
+    run = common.Run(args, reference=args.kl_coef > 0)
+    sampler = common.Sampler(run)
+    adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True)
+    policy = common.load_policy(run, adamw)
+    reference = common.load_reference(run) if args.kl_coef else None
+
+    for step in run.steps(sampler):
+        # 1. Sample and score. Every rank then holds the same batch.
+        with sampler.awake():
+            groups = sampler.rollout(args.prompts_per_step)
+        batch = common.Batch(groups)
+
+        # 2. Rewards and advantages.
+        rewards = batch.scores  # [B]
+        advantages = group_advantages(rewards.view(-1, args.group_size), args.divide_by_std).flatten()  # [B]
+        run.log("train/reward", rewards)
+
+        # 3. Update. A response whose every loss term is 0 counts in the denominators, but need not be run.
+        minibatches = torch.arange(len(batch)).split(args.minibatch_size)
+        needed = (advantages != 0) | bool(args.entropy_coef or args.kl_coef)  # [B]
+        needed[[int(rows[0]) for rows in minibatches]] = True  # one response per update, so that it has metrics
+        # With a single update, the old policy is the current one.
+        old_logprobs = common.predict(policy, batch, needed.nonzero()[:, 0]) if len(minibatches) > 1 else None
+        ref_logprobs = common.predict(reference, batch) if reference else None
+        policy.set_lr(args.lr * min(1, step / max(1, args.warmup_steps)))
+        for rows in minibatches:
+            update_policy(args, run, policy, batch, rows, advantages, old_logprobs, ref_logprobs, needed)
+
+        # 4. Evaluate, log and save.
+        run.end_step(sampler, batch)
+
+
+if __name__ == "__main__":
+    common.launch(main, common.parse_args(Args, PRESETS))

@@ -1,0 +1,132 @@
+"""Run a Python command as several ranks of one machine under torchrun, and the ranks' side of living in such a job.
+
+python scripts/relaunch.py 2 dapo.py --preset demo      # what `python dapo.py --preset demo --nproc 2` does
+"""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from types import FrameType
+
+import torch.distributed as dist
+
+_STORE_FILE = "PLAIN_RLVR_STORE"
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "VLLM_HOST_IP": "127.0.0.1"}
+_SECONDS_TO_SAVE = 600
+
+
+def run(ranks: int, python_args: Sequence[str]) -> int:
+    """Run the ranks to their end and return an exit status. They meet through files, so no port opens to outside."""
+    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    threads = max(1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // ranks)
+    _set_defaults(_LOOPBACK | {"OMP_NUM_THREADS": str(threads), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    logging.disable(logging.ERROR)  # the rank that fails says why, and torchrun's report would bury that
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[_STORE_FILE] = f"{folder}/ranks"
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id="plain-rlvr",
+            rdzv_backend="c10d",
+            rdzv_endpoint=f"{folder}/rendezvous",
+            rdzv_configs={"store_type": "file"},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            shutdown_timeout=_SECONDS_TO_SAVE,
+        )
+        try:
+            elastic_launch(config, sys.executable)(*python_args)
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            if failure.exitcode < 0:
+                print(f"error: rank {rank} was killed by {failure.signal_name()} (out of memory?)", file=sys.stderr)
+            return 1
+        except SignalException as error:
+            return 128 + error.sigval
+    return 0
+
+
+def _set_defaults(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
+def open_store(timeout: timedelta) -> dist.Store:
+    """The store through which the ranks find each other: `run`'s file, torchrun's server, or memory for one rank."""
+    if "WORLD_SIZE" not in os.environ:
+        _set_defaults(_LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"})
+        return dist.HashStore()
+    if _STORE_FILE in os.environ:
+        store = dist.FileStore(os.environ[_STORE_FILE], -1)
+        store.set_timeout(timeout)
+        return store
+    server, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+
+
+@contextmanager
+def as_rank() -> Iterator[None]:
+    """In a job of several ranks, end with the launcher, and let a failure end the job with one report of its cause."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            raise
+        is_message = isinstance(error, SystemExit)
+        lost_a_peer = isinstance(error, RuntimeError) and "by peer" in str(error)
+        if lost_a_peer or (is_message and os.environ["RANK"] != "0"):
+            # Another rank is probably reporting the cause, and then torchrun ends this one before it repeats that.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(5)
+        if is_message:
+            print(error, file=sys.stderr)
+        elif not lost_a_peer:
+            traceback.print_exc()
+        else:
+            print(f"rank {os.environ['RANK']} stops because another rank has ended", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit can wait for ever in a collective that the others have left
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+@contextmanager
+def catching_signals(on_signal: Callable[[], None]) -> Iterator[None]:
+    """Turn SIGTERM and a first Ctrl-C into a call of `on_signal`. A second Ctrl-C interrupts as usual."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        on_signal()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT) if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or not sys.argv[1].isdigit():
+        raise SystemExit("usage: python scripts/relaunch.py RANKS SCRIPT [FLAGS]")
+    raise SystemExit(run(int(sys.argv[1]), sys.argv[2:]))
