@@ -9,16 +9,15 @@ explained in docs/memory.md. They are estimates, and have not been checked on a 
 import copy
 import itertools
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 import transformers
 import tyro
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+import model_files
 
 _T = TypeVar("_T")
 _Terms = dict[str, int]  # bytes on one GPU, by what holds them
@@ -34,93 +33,6 @@ _USEFUL_SEQUENCES = 16  # with fewer, a larger tensor-parallel group is worth it
 _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _CPU_CACHE_BYTES = 2 * _GIB
 _CPU_VLLM_SHARE = 0.1  # vLLM wants a positive share even where the cache is given in bytes
-
-
-# ---- Model names and configs ----
-
-_OWNERS = {
-    "qwen": "Qwen",
-    "smollm": "HuggingFaceTB",
-    "llama": "meta-llama",
-    "meta-llama": "meta-llama",
-    "deepseek": "deepseek-ai",
-}
-
-_PUBLISHED_FIELDS = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-    "max_position_embeddings",
-)
-# An instruction-tuned model has its base model's shape. The context is the shorter of the two.
-_PUBLISHED = {
-    "qwen/qwen2.5-0.5b": ("qwen2", 24, 896, 4864, 14, 2, 151936, True, 32768),
-    "qwen/qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True, 32768),
-    "qwen/qwen2.5-7b": ("qwen2", 28, 3584, 18944, 28, 4, 152064, False, 32768),
-    "qwen/qwen2.5-14b": ("qwen2", 48, 5120, 13824, 40, 8, 152064, False, 32768),
-    "qwen/qwen2.5-32b": ("qwen2", 64, 5120, 27648, 40, 8, 152064, False, 32768),
-    "deepseek-ai/deepseek-math-7b": ("llama", 30, 4096, 11008, 32, 32, 102400, False, 4096),
-}
-
-
-def resolve_model(name: str) -> str:
-    """Return the folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder."""
-    if name.startswith("~/"):
-        return str(Path(name).expanduser())
-    if Path(name).is_dir() or "/" in name:
-        return name
-    for family, owner in _OWNERS.items():
-        if name.lower().startswith(family):
-            return f"{owner}/{name}"
-    return name
-
-
-def load_config(name: str, flag: str = "--model") -> Any:
-    """Return the transformers config of a model, or exit with a message that names `flag`."""
-    source = resolve_model(name)
-    try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"error: {flag} {name}: {_explain_failure(source, error)}") from None
-
-
-def _explain_failure(source: str, error: Exception) -> str:
-    """Say why the config at `source` did not load, and how to mend it."""
-    path = Path(source)
-    if (path / "model" / "config.json").is_file():
-        return f"this is a run folder; pass its model, {path / 'model'}"
-    if path.is_file():
-        return "this is a file; pass the folder that holds config.json and the weights"
-    if path.is_dir() and not (path / "config.json").is_file():
-        return "the folder has no config.json; pass a folder written by save_pretrained"
-    if path.is_dir() or isinstance(error, ValueError):
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-        return f"cannot read its config.json ({reason}); use a model that transformers supports without custom code"
-    if source.startswith((".", "/")) or source.count("/") > 1:
-        return "there is no such folder; check the path"
-    if isinstance(error.__cause__, GatedRepoError):
-        return f"{source} is gated; accept its licence on the Hub, then run `hf auth login`"
-    if isinstance(error.__cause__, RepositoryNotFoundError):
-        return f"there is no such folder, and the Hub has no {source}; check the spelling, or run `hf auth login`"
-    return f"there is no such folder, and {source} could not be fetched from the Hub; check the name and the network"
-
-
-def load_config_or_published(name: str, flag: str = "--model") -> Any:
-    """Like `load_config`, but fall back on a well-known model's published shape, which is good for planning only."""
-    try:
-        return load_config(name, flag)
-    except SystemExit:
-        source = resolve_model(name)
-        published = _PUBLISHED.get(source.lower().removesuffix("-instruct"))
-        if published is None:
-            raise
-    print(f"notice: the config of {source} could not be fetched; planning from its published shape", file=sys.stderr)
-    model_type, *values = published
-    return transformers.AutoConfig.for_model(model_type, **dict(zip(_PUBLISHED_FIELDS, values, strict=True)))
 
 
 def parse_hardware(text: str) -> tuple[int, float]:
@@ -594,7 +506,7 @@ def _main(args: _Args) -> None:
         if value is not None and value < least:
             raise SystemExit(f"error: --{name.replace('_', '-')} is {value}; it must be at least {least}")
     gpus, gpu_gb = parse_hardware(args.plan_for)
-    config = load_config_or_published(args.model)
+    config = model_files.load_config_or_published(args.model)
     job = Job(
         config=config,
         gpus=gpus,

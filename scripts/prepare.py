@@ -617,12 +617,9 @@ def _words(prompt: Prompt) -> str:
 
 
 def _load_tokenizer(model: str) -> Any:
-    import transformers
+    import model_files  # it imports transformers, which takes seconds
 
-    try:
-        return transformers.AutoTokenizer.from_pretrained(model)
-    except (OSError, ValueError):
-        raise SystemExit(f"error: --model {model}: no tokenizer found; check the folder, Hub id and network") from None
+    return model_files.load_tokenizer(model)
 
 
 def _write(problems: Sequence[Problem], path: Path) -> None:

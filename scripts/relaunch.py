@@ -25,7 +25,8 @@ _SECONDS_TO_SAVE = 600
 
 def run(ranks: int, python_args: Sequence[str]) -> int:
     """Run the ranks to their end and return an exit status. They meet through files, so no port opens to outside."""
-    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
     threads = max(1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // ranks)

@@ -52,7 +52,17 @@ def sampling_model(like: Any, weights: dict[str, Tensor], shares_prompts: bool) 
         setattr(lm.get_submodule(owner), attribute, buffer)
     if shares_prompts:
         lm.set_attn_implementation(_SHARED_ATTENTION)
+    if lm.device.type == "cpu" and lm.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        for module in lm.modules():
+            if type(module) is nn.Linear:
+                _prepack(module)
     return lm
+
+
+def _prepack(linear: Any) -> None:
+    """Lay a weight out for oneDNN once. With decoding's few rows, F.linear spends much of each call on just that."""
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 32), linear.bias
+    linear.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def generate(

@@ -7,7 +7,7 @@ It is lenient, because a model of 135M parameters almost never marks its final a
 
 import re
 
-INSTRUCTION = ""
+INSTRUCTION = "Answer in one short sentence."
 
 
 def extract(response: str) -> str | None:

@@ -9,6 +9,7 @@ import torch
 import transformers
 import tyro
 
+import model_files
 import plan
 
 GIB = 2**30
@@ -31,7 +32,7 @@ def no_hub(monkeypatch, tmp_path):
 
 
 def job_for(config, **changes):
-    config = plan.load_config_or_published(config) if isinstance(config, str) else config
+    config = model_files.load_config_or_published(config) if isinstance(config, str) else config
     job = plan.Job(config=config, gpus=1, gpu_gb=80, max_prompt_tokens=2048, max_new_tokens=20480, engine="vllm")
     return replace(job, **changes)
 
@@ -62,13 +63,13 @@ def gib(*sizes):
     ],
 )
 def test_short_names(name, expected):
-    assert plan.resolve_model(name) == expected
+    assert model_files.resolve_model(name) == expected
 
 
 def test_a_folder_wins_over_a_short_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     transformers.Qwen2Config(**TINY).save_pretrained("Qwen2.5-32B")
-    assert plan.load_config_or_published("Qwen2.5-32B").hidden_size == 64
+    assert model_files.load_config_or_published("Qwen2.5-32B").hidden_size == 64
 
 
 @pytest.mark.parametrize(
@@ -89,13 +90,13 @@ def test_a_missing_model_is_explained_in_one_line(tmp_path, monkeypatch, name, m
     (tmp_path / "run/config.json").write_text(json.dumps({"seed": 0}))
     (tmp_path / "run/model/config.json").write_text("{")
     with pytest.raises(SystemExit, match=rf"\Aerror: --critic-model {name}: .*{message}.*\Z"):
-        plan.load_config_or_published(name, "--critic-model")
+        model_files.load_config_or_published(name, "--critic-model")
 
 
 def test_only_planning_falls_back_and_it_says_so(capsys):
     with pytest.raises(SystemExit, match="could not be fetched"):
-        plan.load_config("Qwen2.5-7B")
-    plan.load_config_or_published("Qwen2.5-7B")
+        model_files.load_config("Qwen2.5-7B")
+    model_files.load_config_or_published("Qwen2.5-7B")
     assert "published shape" in capsys.readouterr().err
 
 
@@ -111,7 +112,7 @@ def test_only_planning_falls_back_and_it_says_so(capsys):
     ],
 )
 def test_published_shapes_have_the_published_sizes(name, billions):
-    assert round(plan._measure(plan.load_config_or_published(name)).parameters / 1e9, 2) == billions
+    assert round(plan._measure(model_files.load_config_or_published(name)).parameters / 1e9, 2) == billions
 
 
 def test_hardware():

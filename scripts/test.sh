@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Set up, then run the tests. Other arguments go to pytest.
+#   bash scripts/test.sh            all but the vLLM tests
+#   bash scripts/test.sh --vllm     only those, through the real engine in a second environment; no GPU is needed
+set -euo pipefail
+cd "$(dirname "$0")/.."
+if [ "${1:-}" = --vllm ]; then
+  bash scripts/setup.sh --vllm
+  exec .venv-vllm/bin/python -m pytest -m vllm tests/test_vllm.py "${@:2}"
+fi
+bash scripts/setup.sh
+exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"

@@ -1,0 +1,158 @@
+"""Several gloo ranks give what one rank gives, under DDP, FSDP2 and split placement."""
+
+import contextlib
+import functools
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import on_ranks
+import tiny
+
+pytestmark = pytest.mark.usefixtures("in_files")
+
+LAYOUTS = {
+    "2 DDP ranks": (2, "--parallel ddp"),
+    "3 DDP ranks": (3, "--parallel ddp"),
+    "FSDP2": (3, "--parallel fsdp --activation-checkpointing True --offload True"),
+    "split": (3, "--parallel ddp --critic-ranks 1"),
+}
+EVERY_TERM = {
+    "grpo": "--entropy-coef 0.01 --tis-cap 2",
+    "dapo": "--entropy-coef 0.01",
+    "ppo": "--entropy-coef 0.01 --kl-coef 0.1 --kl-target 0.01",
+    "vapo": "--alpha 0.5 --critic-warmup-steps 1",
+}
+JOBS = {
+    f"{script}-{mode}": (script, f"{EVERY_TERM[script]} --loss-agg {mode} --minibatch-size 6")
+    for script in tiny.SCRIPTS
+    for mode in tiny.MODES
+} | {
+    "lora": ("vapo", "--lora-rank 2 --kl-coef 0.1 --eval-every 2"),
+    "idle-ranks": ("vapo", "--prompts-per-step 1 --group-size 2 --minibatch-size 1"),
+    "legacy": ("dapo", "--legacy-accumulation --overlong-filter --prompts-per-step 6"),
+    "stock-pass": ("ppo", "--model sliding"),
+}
+RESUMED = {
+    "grpo": ("grpo", ""),
+    "dapo": ("dapo", "--lora-rank 2"),
+    "ppo": ("ppo", EVERY_TERM["ppo"]),
+    "vapo": ("vapo", "--critic-warmup-steps 3"),
+}
+
+
+def fits(layout, script):
+    return layout != "split" or script in ("ppo", "vapo")
+
+
+@pytest.fixture(scope="module")
+def runs(files, tmp_path_factory):
+    """A layout's folder of finished jobs. One rank packs whole groups, and several get a budget that cuts them."""
+    tiny.write_model(files / "sliding", "mistral", sliding_window=4)
+
+    @functools.cache
+    def folder_of(layout):
+        folder = tmp_path_factory.mktemp("ranks")
+        if layout is None:
+            for name, (script, flags) in JOBS.items():
+                on_ranks.run_job(script, folder / name, flags)
+            tiny.train("vapo", folder / "begun", "--steps 1")
+            return folder
+        ranks, placement = LAYOUTS[layout]
+        jobs = [(script, folder / name, f"{flags} --micro-batch-tokens 20") for name, (script, flags) in JOBS.items()]
+        for name, (script, flags) in RESUMED.items():
+            jobs += [(script, folder / f"{name}-whole", f"{flags} --steps 4")]
+            jobs += [(script, folder / f"{name}-resumed", f"{flags} --steps {steps}") for steps in (2, 4)]
+        jobs += [("vapo", shutil.copytree(folder_of(None) / "begun", folder / "begun"), "--steps 2")]
+        jobs += [("dapo", folder / "too-hard", "--reward math --max-rounds 1")]
+        jobs = [(script, out, f"{flags} {placement}") for script, out, flags in jobs if fits(layout, script)]
+        if layout == "split":
+            jobs += [("ppo", folder / "trace", placement, 0.5)]
+        on_ranks.launch(ranks, jobs, folder)
+        return folder
+
+    return folder_of
+
+
+@pytest.mark.parametrize(("layout", "job"), [(x, job) for x in LAYOUTS for job in JOBS if fits(x, JOBS[job][0])])
+def test_same_samples_gradients_and_metrics_as_one_rank(runs, layout, job):
+    alone, together = runs(None) / job, runs(layout) / job
+    expected, last_rank = on_ranks.result(alone), LAYOUTS[layout][0] - 1
+    assert "exit" not in expected and any(gradient.any() for gradient in expected["policy"])
+    for rank in range(last_rank + 1):
+        found = on_ranks.result(together, rank)
+        assert found["ids"] == expected["ids"]
+        for model in ("policy", "critic"):
+            if layout == "split" and (model == "critic") != (rank == last_rank):
+                assert not found[model]
+                continue
+            for got, wanted in zip(found[model], expected[model], strict=True):
+                torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6 + 1e-3 * wanted.abs().max())
+    for got, wanted in zip(tiny.untimed(tiny.log(together)), tiny.untimed(tiny.log(alone)), strict=True):
+        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+    models = [
+        transformers.AutoModelForCausalLM.from_pretrained(out / "model").state_dict() for out in (alone, together)
+    ]
+    torch.testing.assert_close(*models, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize(("layout", "job"), [(x, job) for x in LAYOUTS for job in RESUMED if fits(x, job)])
+def test_resuming_is_exact(runs, layout, job):
+    assert tiny.outcome(runs(layout) / f"{job}-resumed") == tiny.outcome(runs(layout) / f"{job}-whole")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_moves_from_one_rank_to_several_and_back(runs, tmp_path, layout):
+    moved = shutil.copytree(runs(layout) / "begun", tmp_path / "moved")
+    for out in (moved, tmp_path / "stayed"):
+        tiny.train("vapo", out, "--steps 3")
+    states = [tiny.tensors(out / "checkpoints/step_3") for out in (moved, tmp_path / "stayed")]
+    torch.testing.assert_close(*states, rtol=0, atol=1e-4)
+
+
+def test_ddp_reduces_once_per_update(runs):
+    found = on_ranks.result(runs("2 DDP ranks") / "grpo-token-mean")
+    assert found["reductions"] == len(found["policy"]) < len(found["trace"])
+
+
+def test_all_ranks_stop_when_no_group_is_usable(runs):
+    assert all("too hard" in on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(3))
+
+
+def test_under_split_placement_the_two_updates_overlap(runs):
+    actor, critic = (on_ranks.result(runs("split") / "trace", rank)["trace"] for rank in (0, 2))
+    assert [event[:2] for event in actor + critic] == [("policy", 1), ("policy", 2), ("critic", 1), ("critic", 2)]
+    for (*_, actor_began, actor_ended), (*_, critic_began, critic_ended) in zip(actor, critic, strict=True):
+        assert max(actor_began, critic_began) < min(actor_ended, critic_ended)
+
+
+def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
+    failing = "        # 2. Rewards and advantages.\n"
+    source = (tiny.ROOT / "grpo.py").read_text().replace(failing, "        1 / (1 - torch.distributed.get_rank())\n")
+    (tmp_path / "copy.py").write_text(source)
+    python, _, *flags = tiny.command("grpo", tmp_path / "run", "--nproc 2")
+    done = tiny.run([python, tmp_path / "copy.py", *flags], env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
+    assert done.returncode == 1
+    assert "ZeroDivisionError" in done.stderr and done.stderr.count("Traceback") == 1
+
+
+def test_ranks_join_a_job_that_torchrun_has_set_up(tmp_path):
+    """The test stands in for torchrun's agent, whose own store would listen on every interface."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        port = listener.getsockname()[1]
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+        job |= os.environ | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+        command = tiny.command("vapo", tmp_path, "--critic-ranks 1")
+        ranks = [subprocess.Popen(command, env=job | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+        for rank in ranks:
+            stack.callback(rank.kill)
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+        assert store.num_keys() > 0
+    assert {"policy/loss", "critic/loss"} <= tiny.log(tmp_path)[-1].keys()

@@ -1,0 +1,55 @@
+"""Training through the real vLLM engine. `bash scripts/test.sh --vllm` runs these; without a GPU they use a shim."""
+
+import sys
+
+import pytest
+import transformers
+
+import tiny
+
+pytestmark = pytest.mark.vllm
+
+FLAGS = "--engine vllm --compute-dtype float32 --temperature 0.8 --lr 2e-3 --steps 3 --eval-every 3 --eval-top-p 0.7"
+
+
+@pytest.fixture(autouse=True)
+def task(tmp_path, monkeypatch):
+    shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}
+    monkeypatch.chdir(tiny.write_task(tmp_path, kind="qwen2", tie_word_embeddings=True, **shape))
+
+
+def train(script, flags="", syncs=99):
+    command = tiny.command(script, "run", f"{FLAGS} {flags}")
+    return tiny.run([sys.executable, tiny.ROOT / "tests/with_vllm.py", str(syncs), *command[1:]])
+
+
+def check(done, steps=3):
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    metrics = tiny.log("run")
+    assert [row["step"] for row in metrics] == list(range(steps + 1))
+    gaps = [row["sampler/logprob_gap"] for row in metrics[1:]]
+    print("log-prob gaps:", gaps)
+    assert max(gaps) < 1e-3
+    assert 0 < metrics[1]["train/truncated"] < 1
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in ("model", "run/model"))
+    assert (before(before.dummy_inputs["input_ids"]).logits - after(after.dummy_inputs["input_ids"]).logits).max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("grpo", "--nproc 2 --tis-cap 2"),
+        ("dapo", "--nproc 2 --tensor-parallel 2 --parallel fsdp"),
+        ("ppo", "--lora-rank 4 --lr 1e-2 --kl-coef 0.1 --offload True"),
+        ("vapo", "--nproc 2 --critic-ranks 1 --critic-warmup-steps 1"),
+    ],
+    ids=["2 ranks", "tensor parallel 2 from FSDP2", "LoRA", "split placement"],
+)
+def test_the_engine_samples_from_the_newest_weights(script, flags):
+    check(train(script, flags))
+
+
+def test_on_one_rank_a_skipped_sync_is_caught_and_the_run_resumes_with_fresh_weights():
+    done = train("dapo", "--no-dynamic-sampling --save-every 1", syncs=3)  # the first evaluation, and two steps
+    assert done.returncode == 1 and "at step 3, so its weights are probably stale" in done.stderr, done.stderr[-6000:]
+    check(train("dapo", "--no-dynamic-sampling --save-every 1"))

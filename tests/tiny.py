@@ -1,0 +1,182 @@
+"""A tiny tokenizer, models and task, and ways to run the scripts on them."""
+
+import importlib
+import json
+import re
+import shlex
+import subprocess
+import sys
+import types
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import common
+import score
+import tensor_files
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPTS = ["grpo", "dapo", "ppo", "vapo"]
+MODES = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+VOCABULARY = ["<s>", "</s>", "<end>", *"0123456789+= "]
+FLAGS = (
+    "--model model --data train.jsonl --eval-data test.jsonl --reward reward.py --reward-workers 1 --eval-every 0 "
+    "--eval-samples 2 --steps 2 --prompts-per-step 3 --group-size 4 --max-prompt-tokens 16 --max-new-tokens 10 "
+    "--lr 1e-3 --warmup-steps 0 --engine torch --nproc 1"
+)
+CRITIC_FLAGS = "--critic-lr 1e-3 --critic-warmup-steps 0"
+REWARD = '''def score(response, answer):
+    """Right if the response begins with an even digit."""
+    return float(response.startswith(tuple("02468")))
+'''
+
+
+def tokenizer():
+    """One token per character."""
+    model = tokenizers.models.BPE({token: index for index, token in enumerate(VOCABULARY)}, [])
+    backend = tokenizers.Tokenizer(model)
+    backend.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", extra_special_tokens=["<end>"]
+    )
+
+
+def write_model(folder, kind="llama", dtype=torch.float32, loader=transformers.AutoModelForCausalLM, **overrides):
+    """A random model with two stop ids, and with more vocabulary rows than its tokenizer has tokens."""
+    settings = {"vocab_size": 18, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1, "initializer_range": 0.15}
+    settings |= {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    if kind != "gpt2":
+        settings |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
+    torch.manual_seed(0)
+    model = loader.from_config(transformers.AutoConfig.for_model(kind, **settings | overrides))
+    model.to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def write_task(folder, **model_settings):
+    write_model(folder / "model", **model_settings)
+    for name, numbers in {"train": [1, 22, 333, 4, 55555, 66], "test": [7, 88, 9]}.items():
+        rows = [{"question": f"{number}+1=", "answer": str(number + 1)} for number in numbers]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "reward.py").write_text(REWARD)
+    return folder
+
+
+def words(script, out, flags=""):
+    """A script's command line for the tiny task. Later flags win."""
+    return shlex.split(f"{FLAGS} {CRITIC_FLAGS * (script in ('ppo', 'vapo'))} --out {out} {flags}")
+
+
+def arguments(script, out, flags=""):
+    module = importlib.import_module(script)
+    return common.parse_args(module.Args, module.PRESETS, words(script, out, flags))
+
+
+def train(script, out, flags=""):
+    """Run a script in this process, and return its metrics."""
+    importlib.import_module(script).main(arguments(script, out, flags))
+    return log(out)
+
+
+def command(script, out, flags=""):
+    return [sys.executable, str(ROOT / f"{script}.py"), *words(script, out, flags)]
+
+
+def run(argv, **options):
+    return subprocess.run(argv, capture_output=True, text=True, timeout=900, **options)
+
+
+def log(out, name="metrics"):
+    return [json.loads(line) for line in (Path(out) / f"{name}.jsonl").read_text().splitlines()]
+
+
+def untimed(rows):
+    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
+
+
+def tensors(folder):
+    return {
+        f"{path.name.split('.')[0].split('-')[0]}/{name}": tensor.clone()
+        for path in Path(folder).glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
+
+
+def outcome(out):
+    """All of a finished run that must not depend on how it was interrupted."""
+    metrics = untimed(log(out))
+    found = tensors(Path(out) / "model") | tensors(Path(out) / f"checkpoints/step_{metrics[-1]['step']}")
+    weights = {name: tensor.flatten().view(torch.uint8).tolist() for name, tensor in found.items()}
+    return metrics, log(out, "samples"), log(out, "eval_samples"), weights
+
+
+@contextmanager
+def recording():
+    """Collect every batch, and each model's gradient before every update."""
+    record = {"batches": [], "policy": [], "critic": []}
+    clip, make_batch = common.Model.clip_grad_norm, common.Batch.__init__
+
+    def record_gradient(model, max_norm):
+        parts = [tensor_files.whole(weight.grad).flatten() for weight in model._trained().values()]
+        record[model._name].append(torch.cat(parts).cpu())
+        return clip(model, max_norm)
+
+    def record_batch(batch, groups):
+        make_batch(batch, groups)
+        record["batches"].append(batch)
+
+    with (
+        mock.patch.object(common.Model, "clip_grad_norm", record_gradient),
+        mock.patch.object(common.Batch, "__init__", record_batch),
+    ):
+        yield record
+
+
+def group(prompt, responses, scores=None, extracted=None):
+    """A scripted group from lists of token ids."""
+    prompt_ids = torch.as_tensor(prompt)
+    return [
+        common.Response(
+            problem=None,
+            prompt_ids=prompt_ids,
+            ids=torch.as_tensor(ids, dtype=torch.int32),
+            sampler_logprobs=torch.zeros(len(ids)),
+            truncated=False,
+            result=score.Result(scores[index] if scores else 0.0, "ok", extracted[index] if extracted else None),
+        )
+        for index, ids in enumerate(responses)
+    ]
+
+
+def batch_of(lengths):
+    return common.Batch([group([0], [[3] * length for length in lengths])])
+
+
+def stock_logprobs(model, prompt, response, temperature=1.0):
+    """A response's log-probs and entropies from one plain forward pass."""
+    ids = torch.tensor([[*prompt, *response]], device=model.device)
+    logprobs = (model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(-1)
+    return logprobs[range(len(response)), response], -(logprobs.exp() * logprobs).sum(-1)
+
+
+def gspo_source():
+    """dapo.py with the edits that docs/experiment.md shows."""
+    source = (ROOT / "dapo.py").read_text()
+    for block in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/experiment.md").read_text(), re.DOTALL):
+        before, after = ("\n".join(x[1:] for x in block.splitlines() if not x.startswith(sign)) for sign in "+-")
+        assert source.count(before) == 1, before
+        source = source.replace(before, after)
+    return source
+
+
+def gspo_copy():
+    module = types.ModuleType("gspo")
+    with mock.patch.dict(sys.modules, gspo=module):
+        exec(gspo_source(), vars(module))
+    return module
