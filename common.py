@@ -26,7 +26,6 @@ import itertools
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -135,9 +134,11 @@ class Args:
     compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the arithmetic: auto is bfloat16 on a GPU. Trained weights and optimizer state are always fp32."""
     micro_batch_tokens: int | None = None
-    """Tokens per forward pass, a memory setting only. By default the memory plan decides, as for the next three."""
+    """Tokens per forward pass, a memory setting only. By default the memory plan decides, as for the next four."""
     tensor_parallel: int | None = None
     """GPUs per vLLM engine."""
+    vllm_share: float | None = None
+    """The share of each GPU's memory that vLLM takes while it is awake."""
     activation_checkpointing: bool | None = None
     """Recompute each layer's activations in the backward pass."""
     offload: bool | None = None
@@ -298,15 +299,17 @@ def launch(main: Callable[[_ArgsT], None], args: _ArgsT) -> None:
     if "WORLD_SIZE" not in os.environ and _world_size(args) > 1 and not (args.dry_run or args.plan_for):
         gpus = torch.cuda.device_count()
         require(not gpus or _world_size(args) <= gpus, f"--nproc {args.nproc} is more than the {gpus} visible GPUs")
-        raise SystemExit(_relaunch.run(_world_size(args), sys.orig_argv[1:]))
+        raise SystemExit(_relaunch.run(_world_size(args), sys.orig_argv[1:], args.rank_timeout))
     with _relaunch.as_rank():
         try:
             main(args)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):  # vLLM's wording
+                raise
             raise SystemExit(
-                f"error: out of GPU memory ({str(error).split('. ')[0]}). Lower --micro-batch-tokens or "
-                "--max-new-tokens, or add --activation-checkpointing True, --offload True, --parallel fsdp or "
-                "--lora-rank 32; the same command then resumes"
+                f"error: out of GPU memory ({str(error).split('. ')[0]}). Lower --micro-batch-tokens, --vllm-share "
+                "or --max-new-tokens, or add --activation-checkpointing True, --offload True, --parallel fsdp or "
+                "--lora-rank 32"
             ) from None
         except KeyboardInterrupt:
             raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
@@ -330,6 +333,7 @@ class _Ranks:
         if torch.cuda.is_available():
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a new plan for every length of response
         if (self.world_size > 1 or needs_group) and not dist.is_initialized():
             timeout = timedelta(seconds=seconds)
             store = _relaunch.open_store(timeout)
@@ -751,8 +755,9 @@ class Model:
         for module in [*layers, network]:
             for weight in module.parameters():
                 if not isinstance(weight, DTensor) and not hasattr(weight, "placed"):
-                    keeps_dtype = not weight.requires_grad and weight.dtype == setup._dtype
-                    weight.data = weight.data.to(device, weight.dtype if keeps_dtype else torch.float32, copy=True)
+                    # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
+                    narrow = not self._trains or (not weight.requires_grad and weight.dtype == setup._dtype)
+                    weight.data = weight.data.to(device, setup._dtype if narrow else torch.float32, copy=True)
                     weight.placed = True  # type: ignore[attr-defined]
             if setup._plan.parallel == "fsdp":
                 precision = MixedPrecisionPolicy(setup._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -940,7 +945,7 @@ class _VllmEngine:
         import vllm
 
         self.setup, self.stop_ids, self.vllm = setup, stop_ids, vllm
-        options: dict[str, Any] = {"gpu_memory_utilization": setup._plan.vllm_share}
+        options: dict[str, Any] = {"gpu_memory_utilization": setup.args.vllm_share or setup._plan.vllm_share}
         if setup._ranks.device.type == "cpu":
             options = {"enforce_eager": True, "kv_cache_memory_bytes": setup._plan.cache_bytes // 8, "block_size": 32}
             options["compilation_config"] = {"custom_ops": ["none"]}
@@ -1034,6 +1039,21 @@ def _epoch_order(problems: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(problems)
 
 
+def _gather_samples(
+    ranks: _Ranks, samples: dict[int, _Sample], results: list[_score.Result]
+) -> Iterator[tuple[Tensor, Tensor, _score.Result]]:
+    """Every rank's samples and scores, in order. Per-token vectors travel as two flat arrays."""
+    own = [(row, len(samples[row][0]), vars(result)) for row, result in zip(samples, results, strict=True)]
+    _, lengths, all_results = zip(*sorted(itertools.chain(*ranks.gather(own))), strict=True)
+    flat = torch.zeros(sum(lengths), dtype=torch.int32), torch.zeros(sum(lengths))
+    ids, logprobs = (vector.split(lengths) for vector in flat)
+    for row, sample in samples.items():
+        ids[row].numpy()[:], logprobs[row].numpy()[:] = sample
+    for vector in flat:
+        ranks.sum(vector)
+    return zip(ids, logprobs, (_score.Result(**result) for result in all_results), strict=True)
+
+
 class Sampler:
     """Samples and scores responses, and hands all of them to every rank. Make it first: vLLM needs an empty GPU."""
 
@@ -1098,6 +1118,10 @@ class Sampler:
             "truncated": response.truncated,
         }
 
+    def _stop_if_interrupted(self) -> None:
+        if any(self._setup._ranks.gather(self._setup._interrupted)):
+            raise _Interrupted
+
     def _text(self, ids: list[int]) -> str:
         return self._setup._tokenizer.decode(ids[:-1] if ids[-1] in self._stop_ids else ids, skip_special_tokens=True)
 
@@ -1114,37 +1138,19 @@ class Sampler:
             seeds = [int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]) >> 1 for key in keys]
             generated = self._engine.generate([prompts[row // size] for row in rows], seeds, top_p)
             samples = dict(list(zip(rows, generated, strict=False))[ranks.rank % width :: width])
-        if any(ranks.gather(setup._interrupted)):
-            raise _Interrupted
-
+        self._stop_if_interrupted()
         results = setup._reward.score(
             [self._text(ids.tolist()) for ids, _ in samples.values()],
             [problems[row // size].answer for row in samples],
             [problems[row // size].row for row in samples] if setup._reward.takes_row else None,
         )
-        responses = [
-            Response(
-                problems[row // size], prompts[row // size], ids, logprobs, int(ids[-1]) not in self._stop_ids, result
-            )
-            for row, (ids, logprobs, result) in enumerate(self._gather(samples, results))
-        ]
+        self._stop_if_interrupted()  # a signal to the whole job also ends the programs that a verifier is running
+        responses = []
+        for row, (ids, logprobs, result) in enumerate(_gather_samples(ranks, samples, results)):
+            truncated = int(ids[-1]) not in self._stop_ids
+            responses.append(Response(problems[row // size], prompts[row // size], ids, logprobs, truncated, result))
         _score.check_results([response.result for response in responses])
         return [responses[start : start + size] for start in range(0, len(responses), size)]
-
-    def _gather(
-        self, samples: dict[int, _Sample], results: list[_score.Result]
-    ) -> Iterator[tuple[Tensor, Tensor, _score.Result]]:
-        """Every rank's samples and scores, in order. Per-token vectors travel as two flat arrays."""
-        ranks = self._setup._ranks
-        own = [(row, len(samples[row][0]), vars(result)) for row, result in zip(samples, results, strict=True)]
-        _, lengths, all_results = zip(*sorted(itertools.chain(*ranks.gather(own))), strict=True)
-        flat = torch.zeros(sum(lengths), dtype=torch.int32), torch.zeros(sum(lengths))
-        ids, logprobs = (vector.split(lengths) for vector in flat)
-        for row, sample in samples.items():
-            ids[row].numpy()[:], logprobs[row].numpy()[:] = sample
-        for vector in flat:
-            ranks.sum(vector)
-        return zip(ids, logprobs, (_score.Result(**result) for result in all_results), strict=True)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1205,13 +1211,16 @@ class MicroBatch(_Row):
         return (losses * self.repeat(weights).to(losses.dtype)).sum()
 
 
-def _pack(batch: Batch, rows: list[int], budget: int) -> list[list[int]]:
-    """Cut sorted rows into runs of at most `budget` tokens. A longer response gets a run of its own."""
+def _pack(batch: Batch, rows: list[int], budget: int, copy_cost: float = 0) -> list[list[int]]:
+    """Cut sorted rows into runs of at most `budget` tokens. A longer response gets a run of its own.
+
+    Attention keeps a copy of the prompt's keys and values per response, which counts as `copy_cost` of the prompt.
+    """
     runs: list[list[int]] = []
     used, previous = math.inf, None
     for row in rows:
         response = batch.responses[row]
-        used += len(response.ids) + (0 if response.prompt_ids is previous else len(response.prompt_ids))
+        used += len(response.ids) + len(response.prompt_ids) * (copy_cost if response.prompt_ids is previous else 1)
         if used > budget:
             runs.append([])
             used = len(response.prompt_ids) + len(response.ids)
@@ -1237,7 +1246,8 @@ def _passes(model: Model, batch: Batch, rows: Tensor) -> list[list[int]]:
     """This rank's rows for each forward pass. All ranks make equally many, since FSDP2 communicates in every one."""
     ranks = model._setup._ranks
     budget = model._setup._plan.micro_batch_tokens if model._network.shares_prompts else 0
-    packed = [_pack(batch, share, budget) for share in _deal_to_ranks(batch, sorted(rows.tolist()), ranks.pool_size)]
+    shares = _deal_to_ranks(batch, sorted(rows.tolist()), ranks.pool_size)
+    packed = [_pack(batch, share, budget, copy_cost=1 / 12 if ranks.device.type == "cuda" else 0) for share in shares]
     own = packed[ranks.pool_rank]
     return own + [[]] * (max(1, *map(len, packed)) - len(own))
 
@@ -1311,6 +1321,7 @@ class Run(Setup):
         self._folder = _run_folder.RunFolder(self._path) if self._ranks.rank == 0 else None
         contents = {"the script": script, "--data": self._train.fingerprint, "--reward": self._reward.fingerprint}
         self._saved_step, exported = self._ranks.gather(self._folder and self._folder.open(args, contents))[0]
+        require(self._path.is_dir(), f"rank {self._ranks.rank} does not see --out {args.out}; use a shared file system")
         self._step: int = self._saved_step or 0
         if exported and self._step >= args.steps:
             say(f"{args.out} has finished its {self._step} steps; a larger --steps extends it.")

@@ -93,7 +93,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 3e-5,
         "warmup_steps": 0,
         "eval_top_p": 1.0,
-        "steps": 8,
+        "steps": 6,
         "prompts_per_step": 4,
         "group_size": 8,
         "minibatch_size": 32,

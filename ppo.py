@@ -117,7 +117,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 3e-5,
         "warmup_steps": 0,
         "eval_top_p": 1.0,
-        "steps": 12,
+        "steps": 8,
         "prompts_per_step": 8,
         "group_size": 4,
         "minibatch_size": 32,

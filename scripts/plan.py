@@ -115,6 +115,7 @@ class _Shape:
     """The sizes of one model, in elements."""
 
     parameters: int
+    stored_in_bf16: bool
     root: int  # outside the decoder layers: embedding, last norm and head
     head: int  # 0 for a critic, whose head is a single row
     largest_tensor: int
@@ -129,6 +130,7 @@ class _Shape:
 
 def _measure(config: Any, *, critic: bool = False) -> _Shape:
     """Build the model on the meta device, where tensors have shapes but no memory, and count."""
+    stored_in_bf16 = config.dtype in (None, torch.bfloat16)  # a published shape names no dtype
     try:
         with torch.device("meta"):
             # A copy, because building a model writes into its config.
@@ -146,6 +148,7 @@ def _measure(config: Any, *, critic: bool = False) -> _Shape:
     heads = getattr(config, "num_attention_heads", 1)
     return _Shape(
         parameters=sum(sizes),
+        stored_in_bf16=stored_in_bf16,
         root=sum(sizes) - sum(weight.numel() for weight in layer_weights),
         head=head,
         largest_tensor=max(sizes),
@@ -182,8 +185,9 @@ def _state_terms(job: Job, settings: _Settings, shape: _Shape, name: str, ranks:
     shards = ranks if settings.parallel == "fsdp" else 1
     trainable = job.lora_rank * shape.adapter_per_rank if job.lora_rank else shape.parameters
     frozen = shape.parameters if job.lora_rank else 0
+    frozen_bytes = job.compute_bytes if shape.stored_in_bf16 else 4  # LoRA's base is never rounded
     return {
-        f"{name} weights": (4 * trainable + job.compute_bytes * frozen) // shards,
+        f"{name} weights": (4 * trainable + frozen_bytes * frozen) // shards,
         f"{name} gradients": 4 * trainable // shards,
         f"{name} optimizer": 8 * trainable // shards,
     }

@@ -20,10 +20,9 @@ import torch.distributed as dist
 
 _STORE_FILE = "PLAIN_RLVR_STORE"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "VLLM_HOST_IP": "127.0.0.1"}
-_SECONDS_TO_SAVE = 600
 
 
-def run(ranks: int, python_args: Sequence[str]) -> int:
+def run(ranks: int, python_args: Sequence[str], seconds_to_save: float = 600) -> int:
     """Run the ranks to their end and return an exit status. They meet through files, so no port opens to outside."""
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -44,7 +43,7 @@ def run(ranks: int, python_args: Sequence[str]) -> int:
             rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
-            shutdown_timeout=_SECONDS_TO_SAVE,
+            shutdown_timeout=int(seconds_to_save),
         )
         try:
             elastic_launch(config, sys.executable)(*python_args)

@@ -41,7 +41,7 @@ _FREE_SETTINGS = """
     preset out steps data prompt_key answer_key reward reward_timeout reward_workers
     eval_data eval_samples eval_top_p eval_every eval_problems
     save_every keep_checkpoints save_dtype accept_changes track wandb_project plot dry_run plan_for
-    engine parallel nproc critic_ranks micro_batch_tokens tensor_parallel activation_checkpointing offload
+    engine parallel nproc critic_ranks micro_batch_tokens tensor_parallel vllm_share activation_checkpointing offload
     max_logprob_gap rank_timeout
 """
 
@@ -61,6 +61,8 @@ class RunFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lifts it when this process ends
         except BlockingIOError:
             raise SystemExit(f"error: another run is using {path}; stop it, or choose another --out") from None
+        except OSError as error:  # some cluster file systems have no locks
+            print(f"warning: cannot lock {path} ({error.strerror}); start only one run in it", file=sys.stderr)
 
     def open(self, args: Any, contents: dict[str, str]) -> tuple[int | None, bool]:
         """Record this launch. Return the step of the newest good checkpoint, and whether model/ is of that step.
@@ -71,7 +73,7 @@ class RunFolder:
         config = json.loads(json.dumps(config, default=str))
         with explaining_write_errors(self._path):
             if (self._path / "config.json").exists():
-                config["earlier"] = self._compare(_read_config(self._path), config, args)
+                config["earlier"] = self._compare(read_config(self._path), config, args)
             for leftover in [*self._path.glob(".*.aside"), *self._path.glob("checkpoints/.*.aside")]:
                 shutil.rmtree(leftover)
             step = self._newest_good_step()
@@ -173,7 +175,8 @@ class RunFolder:
     def commit(self, name: str, step: int, checksums: dict[str, str]) -> None:
         """Give the folder from `begin` its name. `checksums` has those files that were sealed as they were written."""
         final, aside = self._path / name, _aside(self._path / name, "new")
-        files = {path.name: checksums.get(path.name) or seal(path) for path in aside.iterdir() if path.is_file()}
+        unsealed = [path for path in aside.iterdir() if path.is_file() and path.name not in checksums]
+        files = checksums | {path.name: seal(path) for path in unsealed}
         _replace_json(aside / "manifest.json", {"step": step, "files": files})
         if final.exists():
             _remove(final)
@@ -307,7 +310,7 @@ def _steps(run: Path) -> list[int]:
     return sorted(int(match[1]) for match in names if match)
 
 
-def _read_config(run: Path) -> dict[str, Any]:
+def read_config(run: Path) -> dict[str, Any]:
     try:
         config = _read_json(run / "config.json")
         version = config["format_version"]
@@ -368,7 +371,7 @@ def _checksum(path: Path) -> str:
 
 
 def main(run: Path) -> None:
-    print(_read_config(run)["command"])
+    print(read_config(run)["command"])
     damage = {step: find_damage(checkpoint_path(run, step)) for step in _steps(run)}
     for step, problem in damage.items():
         print(f"checkpoint of step {step}: {problem or 'whole'}")

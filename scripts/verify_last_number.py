@@ -11,7 +11,7 @@ INSTRUCTION = "Answer in one short sentence."
 
 
 def extract(response: str) -> str | None:
-    numbers = re.findall(r"\d+(?:\.\d+)?", response)
+    numbers = re.findall(r"(?<!\d)-?\d+(?:\.\d+)?", response)
     return numbers[-1] if numbers and response.rstrip().endswith((".", "!")) else None
 
 

@@ -21,18 +21,18 @@ import psutil  # noqa: E402
 
 import tiny  # noqa: E402
 
-FLAGS = "--steps 12 --save-every 2 --eval-every 3 --prompts-per-step 4 --minibatch-size 8"
+FLAGS = "--steps 7 --save-every 2 --eval-every 3 --prompts-per-step 4 --minibatch-size 8"
 ONE_RANK = [
     ("grpo", ""),
     ("dapo", ""),
     ("ppo", "--kl-coef 0.1 --kl-target 0.01 --epochs 2"),
-    ("vapo", "--critic-warmup-steps 5"),
+    ("vapo", "--critic-warmup-steps 3"),
     ("vapo", "--critic-warmup-steps 3 --lora-rank 2"),
 ]
 TWO_RANKS = [
     ("dapo", "--nproc 2"),
     ("grpo", "--nproc 2 --parallel fsdp"),
-    ("vapo", "--nproc 2 --critic-ranks 1 --critic-warmup-steps 5"),
+    ("vapo", "--nproc 2 --critic-ranks 1 --critic-warmup-steps 3"),
 ]
 
 

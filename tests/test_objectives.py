@@ -1,4 +1,4 @@
-"""Whole runs of each script against a literal transcription of its paper, on the stock model, one response at a time."""
+"""Whole runs of each script against its paper written out literally, on the stock model, response by response."""
 
 import copy
 import statistics

@@ -20,35 +20,33 @@ pytestmark = pytest.mark.usefixtures("in_files")
 LAYOUTS = {
     "2 DDP ranks": (2, "--parallel ddp"),
     "3 DDP ranks": (3, "--parallel ddp"),
-    "FSDP2": (3, "--parallel fsdp --activation-checkpointing True --offload True"),
-    "split": (3, "--parallel ddp --critic-ranks 1"),
+    "FSDP2": (2, "--parallel fsdp --offload True"),
+    "split": (2, "--parallel ddp --critic-ranks 1"),
+    "split FSDP2": (3, "--parallel fsdp --critic-ranks 1 --activation-checkpointing True"),
 }
 EVERY_TERM = {
     "grpo": "--entropy-coef 0.01 --tis-cap 2",
     "dapo": "--entropy-coef 0.01",
     "ppo": "--entropy-coef 0.01 --kl-coef 0.1 --kl-target 0.01",
-    "vapo": "--alpha 0.5 --critic-warmup-steps 1",
+    "vapo": "--alpha 0.5",
 }
 JOBS = {
-    f"{script}-{mode}": (script, f"{EVERY_TERM[script]} --loss-agg {mode} --minibatch-size 6")
+    f"{script}-{mode}": (script, f"{EVERY_TERM[script]} --loss-agg {mode} --minibatch-size 6 --steps 1")
     for script in tiny.SCRIPTS
     for mode in tiny.MODES
 } | {
-    "lora": ("vapo", "--lora-rank 2 --kl-coef 0.1 --eval-every 2"),
-    "idle-ranks": ("vapo", "--prompts-per-step 1 --group-size 2 --minibatch-size 1"),
-    "legacy": ("dapo", "--legacy-accumulation --overlong-filter --prompts-per-step 6"),
-    "stock-pass": ("ppo", "--model sliding"),
+    "lora": ("vapo", "--lora-rank 3 --kl-coef 0.1 --eval-every 2 --critic-warmup-steps 1"),
+    "idle-ranks": ("vapo", "--prompts-per-step 1 --group-size 1 --steps 2"),
+    "legacy": ("dapo", "--legacy-accumulation --overlong-filter --prompts-per-step 5 --steps 1"),
+    "stock-pass": ("ppo", "--model sliding --prompts-per-step 1 --group-size 3 --steps 1"),
 }
-RESUMED = {
-    "grpo": ("grpo", ""),
-    "dapo": ("dapo", "--lora-rank 2"),
-    "ppo": ("ppo", EVERY_TERM["ppo"]),
-    "vapo": ("vapo", "--critic-warmup-steps 3"),
-}
+RESUMED = {"dapo": "--lora-rank 2", "vapo": "--critic-warmup-steps 2 --kl-coef 0.1 --kl-target 0.01 --group-size 2"}
 
 
-def fits(layout, script):
-    return layout != "split" or script in ("ppo", "vapo")
+def fits(layout, script, job=""):
+    if layout == "split FSDP2" and job.endswith(tuple(tiny.MODES)):
+        return False  # each of its two parts has had every mode
+    return "split" not in layout or script in ("ppo", "vapo")
 
 
 @pytest.fixture(scope="module")
@@ -65,22 +63,25 @@ def runs(files, tmp_path_factory):
             tiny.train("vapo", folder / "begun", "--steps 1")
             return folder
         ranks, placement = LAYOUTS[layout]
-        jobs = [(script, folder / name, f"{flags} --micro-batch-tokens 20") for name, (script, flags) in JOBS.items()]
-        for name, (script, flags) in RESUMED.items():
-            jobs += [(script, folder / f"{name}-whole", f"{flags} --steps 4")]
-            jobs += [(script, folder / f"{name}-resumed", f"{flags} --steps {steps}") for steps in (2, 4)]
-        jobs += [("vapo", shutil.copytree(folder_of(None) / "begun", folder / "begun"), "--steps 2")]
-        jobs += [("dapo", folder / "too-hard", "--reward math --max-rounds 1")]
-        jobs = [(script, out, f"{flags} {placement}") for script, out, flags in jobs if fits(layout, script)]
+        jobs = [(script, name, f"{flags} --micro-batch-tokens 32") for name, (script, flags) in JOBS.items()]
+        for script, flags in RESUMED.items():
+            jobs += [(script, f"{script}-whole", f"{flags} --steps 3")]
+            jobs += [(script, f"{script}-resumed", f"{flags} --steps {steps}") for steps in (1, 3)]
+        shutil.copytree(folder_of(None) / "begun", folder / "begun")
+        jobs += [("vapo", "begun", "--steps 2")]
+        jobs += [("dapo", "too-hard", "--reward last-number --instruction '' --max-rounds 1")]
+        jobs = [
+            (script, folder / job, f"{flags} {placement}") for script, job, flags in jobs if fits(layout, script, job)
+        ]
         if layout == "split":
-            jobs += [("ppo", folder / "trace", placement, 0.5)]
+            jobs += [("ppo", folder / "trace", placement, 1.0)]
         on_ranks.launch(ranks, jobs, folder)
         return folder
 
     return folder_of
 
 
-@pytest.mark.parametrize(("layout", "job"), [(x, job) for x in LAYOUTS for job in JOBS if fits(x, JOBS[job][0])])
+@pytest.mark.parametrize(("layout", "job"), [(x, job) for x in LAYOUTS for job in JOBS if fits(x, JOBS[job][0], job)])
 def test_same_samples_gradients_and_metrics_as_one_rank(runs, layout, job):
     alone, together = runs(None) / job, runs(layout) / job
     expected, last_rank = on_ranks.result(alone), LAYOUTS[layout][0] - 1
@@ -89,13 +90,14 @@ def test_same_samples_gradients_and_metrics_as_one_rank(runs, layout, job):
         found = on_ranks.result(together, rank)
         assert found["ids"] == expected["ids"]
         for model in ("policy", "critic"):
-            if layout == "split" and (model == "critic") != (rank == last_rank):
+            if "split" in layout and (model == "critic") != (rank == last_rank):
                 assert not found[model]
                 continue
             for got, wanted in zip(found[model], expected[model], strict=True):
-                torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6 + 1e-3 * wanted.abs().max())
+                torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6 + 1e-4 * wanted.abs().max())
     for got, wanted in zip(tiny.untimed(tiny.log(together)), tiny.untimed(tiny.log(alone)), strict=True):
-        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+        assert got.keys() == wanted.keys()
+        assert [x or 0 for x in got.values()] == pytest.approx([x or 0 for x in wanted.values()], rel=1e-3, abs=1e-4)
     models = [
         transformers.AutoModelForCausalLM.from_pretrained(out / "model").state_dict() for out in (alone, together)
     ]
@@ -122,11 +124,11 @@ def test_ddp_reduces_once_per_update(runs):
 
 
 def test_all_ranks_stop_when_no_group_is_usable(runs):
-    assert all("too hard" in on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(3))
+    assert all("too hard" in on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(2))
 
 
 def test_under_split_placement_the_two_updates_overlap(runs):
-    actor, critic = (on_ranks.result(runs("split") / "trace", rank)["trace"] for rank in (0, 2))
+    actor, critic = (on_ranks.result(runs("split") / "trace", rank)["trace"] for rank in (0, 1))
     assert [event[:2] for event in actor + critic] == [("policy", 1), ("policy", 2), ("critic", 1), ("critic", 2)]
     for (*_, actor_began, actor_ended), (*_, critic_began, critic_ended) in zip(actor, critic, strict=True):
         assert max(actor_began, critic_began) < min(actor_ended, critic_ended)

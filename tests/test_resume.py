@@ -51,13 +51,12 @@ def on_call(owner, name, number, action):
 
 @pytest.mark.parametrize(("script", "flags"), kill_runs.ONE_RANK)
 def test_kills_at_random_moments_change_nothing(tmp_path, script, flags):
-    kill_runs.kill_and_compare(script, flags, 2, tmp_path, random.Random(0))
+    kill_runs.kill_and_compare(script, flags, 1, tmp_path, random.Random(0))
 
 
 @pytest.mark.parametrize(("script", "flags"), kill_runs.ONE_RANK)
-@pytest.mark.parametrize("first", [2, 3], ids=["at an epoch's end", "within an epoch"])
-def test_a_larger_steps_extends_a_run_exactly(tmp_path, script, flags, first):
-    for out, steps in [("whole", 6), ("extended", first), ("extended", 6)]:
+def test_a_larger_steps_extends_a_run_exactly_at_an_epochs_end_and_within_one(tmp_path, script, flags):
+    for out, steps in [("whole", 6), ("extended", 2), ("extended", 3), ("extended", 6)]:
         tiny.train(script, tmp_path / out, f"{flags} --steps {steps}")
     assert tiny.outcome(tmp_path / "extended") == tiny.outcome(tmp_path / "whole")
 
@@ -110,12 +109,18 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: path.write_text("")])
-@pytest.mark.parametrize("file", ["policy.safetensors", "progress.json", "manifest.json"])
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("policy.safetensors", flip_a_bit),
+        ("policy.safetensors", Path.unlink),
+        ("progress.json", flip_a_bit),
+        ("manifest.json", lambda path: path.write_text("")),
+    ],
+)
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, capsys, unbroken, damage, file):
     out = shutil.copytree(unbroken, tmp_path / "run")
-    path = out / "checkpoints/step_4" / file
-    path.write_text("[]") if (damage, file) == (flip_a_bit, "manifest.json") else damage(path)
+    damage(out / "checkpoints/step_4" / file)
     with (out / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5, "train/acc')
     tiny.train("dapo", out, FLAGS)

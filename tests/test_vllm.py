@@ -32,7 +32,9 @@ def check(done, steps=3):
     assert max(gaps) < 1e-3
     assert 0 < metrics[1]["train/truncated"] < 1
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in ("model", "run/model"))
-    assert (before(before.dummy_inputs["input_ids"]).logits - after(after.dummy_inputs["input_ids"]).logits).max() > 0.05
+    assert (
+        before(before.dummy_inputs["input_ids"]).logits - after(after.dummy_inputs["input_ids"]).logits
+    ).max() > 0.05
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,309 @@
+"""Time this project and TRL's GRPOTrainer in turn on the same work. TRL is the `bench` extra: pip install '.[bench]'
+
+    python scripts/bench.py --work gsm8k long-prompts sampling
+    python scripts/bench.py --model Qwen2.5-1.5B --random-weights      # needs no Hub
+
+Both sides train on the same prompts in every step, with one update per step, no KL term, fp32 weights, the same
+precision of arithmetic, and no activation checkpointing. Each runs in a process of its own, for its peak memory.
+"""
+
+import contextlib
+import importlib.util
+import io
+import multiprocessing
+import random
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import datasets
+import tokenizers
+import torch
+import transformers
+import tyro
+
+import model_files
+import prepare
+import run_folder
+import torch_sampler
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+import grpo  # noqa: E402
+
+_ON_GPU = torch.cuda.is_available()
+_DEVICE, _DTYPE = ("cuda", torch.bfloat16) if _ON_GPU else ("cpu", torch.float32)
+_REWARD_FILE = "import zlib\ndef score(response, answer):\n    return zlib.crc32(response.encode()) / 2**32\n"
+
+
+@dataclass(kw_only=True)
+class Args:
+    """Print median times per sampled token, peak memory, and their ratios."""
+
+    work: tuple[Literal["gsm8k", "long-prompts", "sampling"], ...] = ("gsm8k", "long-prompts", "sampling")
+    """gsm8k: 4 prompts x 8, 128 new tokens. long-prompts: 2 x 16 of 512 tokens, 32 new. sampling: against generate."""
+    model: str = "SmolLM2-135M-Instruct"
+    """A folder, a Hub id or a short name."""
+    data: str = "openai/gsm8k:main:train"
+    """Where the prompts come from."""
+    random_weights: bool = False
+    """Build the model from its config alone, and make up a tokenizer and prompts."""
+    steps: int = 3
+    """Steps on each side. Peak memory needs two, as the first makes the optimizer state."""
+    trl_micro_batch: int | None = None
+    """Responses per backward pass in TRL. By default the fastest in a trial."""
+
+
+@dataclass(frozen=True)
+class _Work:
+    prompts: int
+    group_size: int
+    new_tokens: int
+    prompt_tokens: int | None = None  # None: the questions as they are
+
+
+_WORK = {"gsm8k": _Work(4, 8, 128), "long-prompts": _Work(2, 16, 32, 512), "sampling": _Work(4, 8, 256)}
+_Steps = list[dict[str, float]]  # per step, tokens/sampled and the seconds of time/step, time/sample and time/update
+
+
+# ---- The model and the prompts ----
+
+
+def _write_random_model(name: str, folder: Path) -> None:
+    """One word per token. Every 64th id ends a response, so that lengths are ragged."""
+    config = model_files.load_config_or_published(name)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0").save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.generation_config.eos_token_id = list(range(0, config.vocab_size, 64))
+    model.save_pretrained(folder)
+
+
+def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
+    tokenizer = model_files.load_tokenizer(args.model)
+    if args.random_weights:
+        rng, words = random.Random(0), [f"w{i}" for i in range(2, len(tokenizer))]
+        questions = [" ".join(rng.choices(words, k=rng.randint(60, 120))) for _ in range(64)]
+    else:
+        questions = [str(x.prompt) for x in prepare.load(args.data, None, max_prompt_tokens=2048).problems[:64]]
+
+    def problem(text: str) -> prepare.Problem:
+        return prepare.Problem([{"role": "user", "content": text}] if tokenizer.chat_template else text, "0", {})
+
+    if work.prompt_tokens:  # string questions together, and cut them to length
+        room = work.prompt_tokens - len(prepare.encode(problem(""), tokenizer, work.prompt_tokens))
+        texts = [" ".join(questions[start :: work.prompts]) for start in range(work.prompts)]
+        questions = [tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:room]) for text in texts]
+    return [problem(question) for question in questions[: work.prompts]]
+
+
+def _encoded(args: Args, work: _Work) -> list[list[int]]:
+    tokenizer = model_files.load_tokenizer(args.model)
+    return [prepare.encode(problem, tokenizer, 1024) for problem in _prompts(args, work)]
+
+
+def _clock() -> float:
+    if _ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+# ---- The two sides ----
+
+
+def _train_ours(args: Args, work: _Work) -> _Steps:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [{"prompt": problem.prompt, "answer": "0"} for problem in _prompts(args, work)]
+        datasets.Dataset.from_list(rows).to_json(f"{folder}/data.jsonl")
+        Path(folder, "reward.py").write_text(_REWARD_FILE)
+        settings = grpo.Args(
+            model=args.model,
+            data=f"{folder}/data.jsonl",
+            reward=f"{folder}/reward.py",
+            out=f"{folder}/run",
+            steps=args.steps,
+            prompts_per_step=work.prompts,
+            group_size=work.group_size,
+            minibatch_size=work.prompts * work.group_size,
+            max_new_tokens=work.new_tokens,
+            loss_agg="token-mean",
+            kl_coef=0,
+            eval_every=0,
+            save_every=0,
+            engine="torch",
+            nproc=1,
+            activation_checkpointing=False,
+        )
+        grpo.main(settings)
+        return run_folder.read_log(Path(folder, "run/metrics.jsonl"))
+
+
+def _train_trl(args: Args, work: _Work) -> _Steps:
+    import trl
+
+    steps: _Steps = []
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = _clock()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            steps[-1]["time/step"] = _clock() - self.began
+            steps[-1]["time/update"] = steps[-1]["time/step"] - steps[-1]["time/sample"]
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        steps.append({"tokens/sampled": sum(map(len, completion_ids)), "time/sample": _clock() - timer.began})
+        return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+
+    timer, tokenizer = Timer(), model_files.load_tokenizer(args.model)
+    assert args.trl_micro_batch
+    with tempfile.TemporaryDirectory() as folder:
+        config = trl.GRPOConfig(
+            output_dir=folder,
+            max_steps=args.steps,
+            per_device_train_batch_size=args.trl_micro_batch,
+            gradient_accumulation_steps=work.prompts * work.group_size // args.trl_micro_batch,
+            num_generations=work.group_size,
+            max_completion_length=work.new_tokens,
+            generation_kwargs={"eos_token_id": model_files.load_stop_ids(args.model, tokenizer)},
+            model_init_kwargs={"dtype": torch.float32},
+            beta=0,
+            optim="adamw_torch_fused",
+            gradient_checkpointing=False,
+            bf16=_ON_GPU,
+            use_cpu=not _ON_GPU,
+            report_to="none",
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        data = datasets.Dataset.from_list([{"prompt": problem.prompt} for problem in _prompts(args, work)])
+        trl.GRPOTrainer(model_files.resolve_model(args.model), reward, config, data, callbacks=[timer]).train()
+    return steps
+
+
+def _fastest_micro_batch(args: Args, work: _Work) -> int:
+    """Double the number of padded sequences in a backward pass for as long as that makes each of them faster."""
+    model = model_files.load_weights(args.model).to(_DEVICE, torch.float32)
+    length = max(map(len, _encoded(args, work))) + work.new_tokens
+    seconds = {}
+    for size in (1, 1, 2, 4, 8, 16, 32):  # the first pass only warms up
+        ids, began = torch.ones(size, length, dtype=torch.int64, device=_DEVICE), _clock()
+        with contextlib.suppress(torch.OutOfMemoryError), torch.autocast(_DEVICE, torch.bfloat16, enabled=_ON_GPU):
+            model(ids, logits_to_keep=work.new_tokens, use_cache=False).logits.logsumexp(-1).mean().backward()
+            seconds[size] = (_clock() - began) / size
+        if min(seconds, key=seconds.__getitem__) != size:
+            break
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _sample(args: Args, work: _Work, ours: bool) -> _Steps:
+    tokenizer, model = model_files.load_tokenizer(args.model), model_files.load_weights(args.model).to(_DEVICE, _DTYPE)
+    stop_ids, steps = model_files.load_stop_ids(args.model, tokenizer), []
+    prompts = [ids for ids in map(torch.tensor, _encoded(args, work)) for _ in range(work.group_size)]
+    for step in range(args.steps):
+        began = _clock()
+        if ours:
+            lm = torch_sampler.sampling_model(model, dict(model.named_parameters()), shares_prompts=True)
+            settings = torch_sampler.Settings(max_new_tokens=work.new_tokens, stop_ids=stop_ids)
+            seeds = range(step * len(prompts), (step + 1) * len(prompts))
+            tokens = sum(len(ids) for ids, _ in torch_sampler.generate(lm, prompts, seeds, settings))
+        else:
+            inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(_DEVICE)
+            options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
+            output = model.generate(**inputs, **options, max_new_tokens=work.new_tokens, eos_token_id=stop_ids)
+            stops = torch.isin(output[:, inputs["input_ids"].shape[1] :].cpu(), torch.tensor(stop_ids))
+            tokens = int((stops.cumsum(1) - stops.int() == 0).sum())
+        steps.append({"tokens/sampled": tokens, "time/sample": _clock() - began})
+    return steps
+
+
+# ---- Measuring and reporting ----
+
+
+def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    torch.manual_seed(0)
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = function(*arguments)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return result, (torch.cuda.max_memory_allocated() if _ON_GPU else resident) / 1e9
+
+
+def _alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """A function's result and its peak memory in GB, from a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_peak, function, *arguments).result()
+
+
+def _matrix_rate() -> float:
+    """The best rate of a large matrix product, in operations per second."""
+    size = 8192 if _ON_GPU else 2048
+    matrix, seconds = torch.randn(size, size, device=_DEVICE, dtype=_DTYPE), []
+    products = [lambda: matrix @ matrix.T]
+    if not _ON_GPU and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
+    for product in products * 4:
+        began = _clock()
+        product()
+        seconds.append(_clock() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def _floor(args: Args, work: _Work, tokens: float, rate: float) -> float:
+    """Seconds per sampled token for the linear layers alone: each prompt once, a pass to sample and three to train."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(model_files.load_config(args.model))
+    head, body = model.get_output_embeddings().weight.numel(), model.base_model.num_parameters(exclude_embeddings=True)
+    prompt_tokens = sum(map(len, _encoded(args, work)))
+    return 4 * 2 * (body * (prompt_tokens + tokens) + head * tokens) / rate / tokens
+
+
+def _compare(args: Args, name: str, rate: float) -> None:
+    work = _WORK[name]
+    if name == "sampling":
+        other, ours, theirs = "generate", _alone(_sample, args, work, True), _alone(_sample, args, work, False)
+    else:
+        size = args.trl_micro_batch or _alone(_fastest_micro_batch, args, work)[0]
+        other, ours = f"TRL ({size})", _alone(_train_ours, args, work)
+        theirs = _alone(_train_trl, Args(**vars(args) | {"trl_micro_batch": size}), work)
+    rows = {}
+    for key in filter(theirs[0][0].__contains__, ["time/step", "time/sample", "time/update"]):
+        per_token = [[1000 * step[key] / step["tokens/sampled"] for step in steps] for steps, _ in (ours, theirs)]
+        rows[f"{key.removeprefix('time/')}, ms per token"] = list(map(statistics.median, per_token))
+    rows["peak memory, GB"] = [ours[1], theirs[1]]
+    rows["tokens per step"] = [statistics.median(x["tokens/sampled"] for x in steps) for steps, _ in (ours, theirs)]
+    print(f"\n{name:24}{'plain-rlvr':>12}{other:>12}{'ratio':>8}")
+    for label, (own, others) in rows.items():
+        print(f"{label:24}{own:12.2f}{others:12.2f}{others / own:8.2f}", flush=True)
+    if name != "sampling":
+        floor = 1000 * _floor(args, work, rows["tokens per step"][0], rate)
+        print(f"{'floor, ms per token':24}{floor:12.2f}{'':12}{rows['step, ms per token'][1] / floor:8.2f}", flush=True)
+
+
+def main(args: Args) -> None:
+    if set(args.work) != {"sampling"} and not importlib.util.find_spec("trl"):
+        raise SystemExit("error: TRL is not installed; pip install '.[bench]'")
+    if args.steps < 1 or args.trl_micro_batch not in (None, 1, 2, 4, 8, 16, 32):
+        raise SystemExit("error: --steps must be at least 1, and --trl-micro-batch must divide a step's 32 responses")
+    rate = _matrix_rate()
+    machine = torch.cuda.get_device_name() if _ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(f"{args.model} on {machine}, {_DTYPE}, {rate / 1e9:.0f} GFLOP/s; medians of {args.steps} steps", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if args.random_weights:
+            _alone(_write_random_model, args.model, Path(folder))
+            args.model = folder
+        for name in args.work:
+            _compare(args, name, rate)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

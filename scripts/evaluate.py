@@ -1,0 +1,127 @@
+"""Evaluate a model or a run folder on any data sets, and save every response.
+
+python scripts/evaluate.py --model runs/dapo-Qwen2.5-1.5B-seed0 --data math500.jsonl aime.parquet --samples 32
+"""
+
+import json
+import math
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+import run_folder
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+import common  # noqa: E402
+
+
+@dataclass(kw_only=True)
+class Args:
+    """Report avg@k, pass@k and maj@k. For a run folder, what is left at None is taken from that run."""
+
+    model: str
+    """A run folder, a model folder, a Hub id or a short name."""
+    data: tuple[str, ...] | None = None
+    """One or more files, folders or Hub ids."""
+    out: Path = Path("runs/evaluation")
+    """A new folder for responses.jsonl and results.json."""
+    samples: int | None = None
+    """Responses per problem, k. By default 8."""
+    problems: int | None = None
+    """Use only the first so many problems of each set."""
+    reward: str | None = None
+    """The verifier, as in training. By default math."""
+    instruction: str | None = None
+    """Text added to each bare question."""
+    prompt_key: str | None = None
+    """The column with the question."""
+    answer_key: str | None = None
+    """The column with the reference answer."""
+    max_prompt_tokens: int | None = None
+    """By default 1,024."""
+    max_new_tokens: int | None = None
+    """By default 1,024."""
+    temperature: float | None = None
+    """By default 1."""
+    top_p: float | None = None
+    """By default 1."""
+    seed: int | None = None
+    """By default 0."""
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """What samples: auto is vLLM on CUDA and the torch sampler elsewhere."""
+    nproc: int | None = None
+    """Ranks to start: by default one per visible GPU, else 1."""
+
+
+_DEFAULTS: dict[str, Any] = {
+    "eval_data": (),
+    "eval_samples": 8,
+    "eval_top_p": 1.0,
+    "reward": "math",
+    "instruction": None,
+    "prompt_key": None,
+    "answer_key": None,
+    "max_prompt_tokens": 1024,
+    "max_new_tokens": 1024,
+    "temperature": 1.0,
+    "seed": 0,
+}
+_OWN_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top_p"}
+
+
+def sampling_settings(args: Args) -> common.Args:
+    """Each setting from its flag, else from the run, else the default."""
+    model, of_run = args.model, {}
+    if Path(model, "metrics.jsonl").exists():
+        common.require(Path(model, "model").exists(), f"the run in {model} has not written its model/ yet")
+        model, of_run = str(Path(model, "model")), run_folder.read_config(Path(model))["settings"]
+    settings = {}
+    for name, default in _DEFAULTS.items():
+        given = getattr(args, _OWN_NAMES.get(name, name))
+        settings[name] = of_run.get(name, default) if given is None else given
+    common.require(settings["eval_data"], "name the problems with --data")
+    return common.Args(
+        model=model,
+        out=str(args.out),
+        eval_problems=args.problems,
+        engine=args.engine,
+        nproc=args.nproc,
+        lora_rank=1,  # nothing is trained; this has the memory plan count the weights as frozen
+        data="",
+        steps=1,
+        prompts_per_step=1,
+        group_size=1,
+        minibatch_size=1,
+        **settings,
+    )
+
+
+def main(args: common.Args) -> None:
+    out, writes = Path(args.out), os.environ.get("RANK", "0") == "0"
+    if writes:
+        common.require(not (out / "results.json").exists(), f"{out} holds an evaluation; choose another --out")
+        with run_folder.explaining_write_errors(out):
+            out.mkdir(parents=True, exist_ok=True)
+    setup = common.Setup(args)
+    sampler = common.Sampler(setup)
+    common.load_policy(setup, None)
+    results = {}
+    with sampler.awake(), open(out / "responses.jsonl" if writes else os.devnull, "w") as file:
+        for name, groups in sampler.evaluation_sets():
+            for index, group in enumerate(groups if writes else []):
+                file.writelines(json.dumps({"set": name, "problem": index, **sampler.record(x)}) + "\n" for x in group)
+            metrics = common.evaluation_metrics(groups)
+            results[name] = {key: None if math.isnan(value) else value for key, value in metrics.items()}
+            common.say(f"{name}: {run_folder.describe_evaluation(results[name])}")
+    if writes:
+        settings = {name: getattr(args, name) for name in ["model", "eval_problems", *_DEFAULTS]}
+        (out / "results.json").write_text(json.dumps({"settings": settings, "results": results}, indent=2) + "\n")
+    common.say(f"The responses are in {out / 'responses.jsonl'}")
+
+
+if __name__ == "__main__":
+    common.launch(main, sampling_settings(tyro.cli(Args)))

@@ -1,0 +1,97 @@
+"""The checks that need CUDA: `pytest -m gpu`. They build their models from configs and download nothing."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import common
+import tiny
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+
+WIDE = {"kind": "qwen2", "hidden_size": 1024, "head_dim": 128, "num_attention_heads": 8, "intermediate_size": 4096}
+WIDE |= {"num_hidden_layers": 8, "initializer_range": 0.02, "max_position_embeddings": 32768}
+
+
+@pytest.fixture(autouse=True)
+def task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.write_task(tmp_path, **WIDE))
+
+
+def loaded(flags=""):
+    setup = common.Setup(tiny.arguments("grpo", "run", flags))
+    return setup, common.load_policy(setup, lambda weights: torch.optim.AdamW(weights, fused=True))
+
+
+def update(policy, batch):
+    for micro in common.micro_batches(policy, batch, torch.arange(len(batch))):
+        policy.backward(policy.logprobs(micro)[0].sum())
+
+
+def random_group(prompt_length, *lengths):
+    return tiny.group(torch.randint(18, (prompt_length,)), [torch.randint(18, (length,)) for length in lengths])
+
+
+def test_bf16_logprobs_and_gradients_are_close_to_the_stock_model_in_fp32():
+    _, policy = loaded()
+    stock, group = transformers.AutoModelForCausalLM.from_pretrained("model").cuda(), random_group(40, 1, 20, 300)
+    expected = torch.cat([tiny.stock_logprobs(stock, x.prompt_ids.tolist(), x.ids.tolist())[0] for x in group])
+    expected.sum().backward()
+    assert 0 < (common.predict(policy, common.Batch([group])) - expected.cpu()).abs().mean() < 0.05
+    update(policy, common.Batch([group]))
+    ours, theirs = (torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (policy._network, stock))
+    assert ours.dtype == torch.float32 and torch.cosine_similarity(ours, theirs, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_attention_never_needs_the_kernel_that_holds_tokens_x_tokens(dtype):
+    _, policy = loaded(f"--compute-dtype {dtype}")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        update(policy, common.Batch([random_group(101, 7, 100, 4000)]))
+    assert 0 < policy.clip_grad_norm(1.0) < float("inf")
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_plan_bounds_the_measured_peak(checkpointing):
+    setup, policy = loaded(f"--max-new-tokens 20480 --activation-checkpointing {checkpointing}")
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        update(policy, common.Batch([random_group(16, 20480)]))
+        policy.optimizer.step()
+        policy.zero_grad()
+    peak = torch.cuda.max_memory_allocated()
+    assert peak <= setup._plan.training_bytes <= 1.5 * peak + 4 * 2**30  # the plan's fixed allowances
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 8 --offload True", "--parallel fsdp --offload True"])
+def test_training_and_resuming_with_the_torch_sampler(flags):
+    for steps in (1, 3):
+        done = tiny.run(tiny.command("vapo", "run", f"{flags} --lr 1e-5 --kl-coef 0.1 --steps {steps}"))
+        assert done.returncode == 0, done.stderr
+    assert max(row["sampler/logprob_gap"] for row in tiny.log("run")) < 0.05
+
+
+SLEEP = """
+import torch, common, tiny
+setup = common.Setup(tiny.arguments("grpo", "run", "--engine vllm"))
+sampler = common.Sampler(setup)
+policy = common.load_policy(setup, None)
+for _ in range(2):
+    with sampler.awake():
+        batch = common.Batch(sampler.rollout(2))
+        awake = torch.cuda.mem_get_info()[0]
+    free, total = torch.cuda.mem_get_info()
+    assert awake < 0.5 * total and free > 0.8 * total, (awake, free, total)
+    assert (common.predict(policy, batch) - batch.sampler_logprobs).abs().mean() < 0.05
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+def test_vllm_frees_the_gpu_while_it_sleeps_and_wakes_with_the_weights():
+    paths = [str(tiny.ROOT / folder) for folder in (".", "scripts", "tests")]
+    done = tiny.run([sys.executable, "-c", f"import sys; sys.path[:0] = {paths}\n{SLEEP}"])
+    assert done.returncode == 0, done.stderr

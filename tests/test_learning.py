@@ -1,0 +1,66 @@
+"""Each script learns the ablation task in its short form, and does not when its rewards are shuffled."""
+
+import dataclasses
+import importlib
+import random
+from unittest import mock
+
+import pytest
+
+import ablate
+import chain_task
+import common
+import score
+import tiny
+import vapo
+
+FLAGS = "--steps 16 --lr 2e-4 --max-new-tokens 14 --eval-samples 4 --save-every 0 --minibatch-size 32"
+OWN_FLAGS = {"grpo": "", "dapo": "", "ppo": "--critic-lr 1e-3", "vapo": "--critic-lr 1e-3 --critic-warmup-steps 3"}
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chains")
+    chain_task.write(folder, max_steps=2, width=64, layers=2)
+    return folder
+
+
+def gain(script, task, out):
+    module = importlib.import_module(script)
+    flags = ablate.small_task_flags("vapo" if script == "vapo" else "dapo", task)
+    flags += [*FLAGS.split(), *OWN_FLAGS[script].split(), "--out", str(out)]
+    module.main(common.parse_args(module.Args, module.PRESETS, flags))
+    before, *_, after = (row.get("eval/test/avg@4") for row in tiny.log(out))
+    print(script, before, after)
+    return after - before
+
+
+@pytest.mark.parametrize("script", tiny.SCRIPTS)
+def test_it_learns_from_its_rewards_and_not_from_shuffled_ones(task, tmp_path, script):
+    rollout, rng = common.Sampler.rollout, random.Random(0)
+
+    def shuffled(sampler, prompts):
+        groups = rollout(sampler, prompts)
+        responses = sum(groups, [])
+        for response, other in zip(responses, rng.sample([x.score for x in responses], len(responses)), strict=True):
+            response.result = score.Result(other, "ok", None)
+        return groups
+
+    assert gain(script, task, tmp_path / "true") > 0.15
+    with mock.patch.object(common.Sampler, "rollout", shuffled):
+        assert gain(script, task, tmp_path / "shuffled") < 0.08
+
+
+def test_worked_answers_are_right_and_held_out_questions_unseen(task):
+    train, test = ({row["question"]: row for row in tiny.log(task, split)} for split in ("train", "test"))
+    assert test and not train.keys() & test.keys()
+    for question, row in train.items():
+        assert chain_task.score(row["work"], str(eval(question.rstrip("#")) % 10)) == 1
+
+
+def test_each_removal_changes_one_thing_and_all_of_them_give_ppo():
+    ppo, full = importlib.import_module("ppo").Args(), vapo.Args()
+    rows = [common.parse_args(vapo.Args, {}, row.flags.split()) for row in ablate.vapo_rows(full)]
+    assert len(rows) == 9 and rows[-1] == full and len({repr(row) for row in rows}) == 9
+    shared = dataclasses.asdict(ppo).keys() & dataclasses.asdict(full).keys() - {"steps"}
+    assert all(getattr(rows[0], name) == getattr(ppo, name) for name in shared)
