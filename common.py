@@ -31,7 +31,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -206,7 +206,7 @@ def loss_weights(lengths: Tensor, rows: Tensor, mode: LossAgg, max_new_tokens: f
     Denominators count all of `rows`, so weighted sums add up to the same loss however passes and ranks split them.
     """
     counts = lengths[rows].double()
-    denominators = {
+    denominators: dict[str, Tensor | float] = {
         "token-mean": counts.sum(),
         "seq-mean-token-mean": counts.count_nonzero() * counts,
         "seq-mean-token-sum": counts.count_nonzero().double(),
@@ -752,13 +752,14 @@ class Model:
         setup, network = self._setup, self._network
         device = setup._ranks.device
         layers = [module for module in network.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+        placed = set()
         for module in [*layers, network]:
             for weight in module.parameters():
-                if not isinstance(weight, DTensor) and not hasattr(weight, "placed"):
+                if not isinstance(weight, DTensor) and id(weight) not in placed:
                     # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
                     narrow = not self._trains or (not weight.requires_grad and weight.dtype == setup._dtype)
                     weight.data = weight.data.to(device, setup._dtype if narrow else torch.float32, copy=True)
-                    weight.placed = True  # type: ignore[attr-defined]
+                    placed.add(id(weight))
             if setup._plan.parallel == "fsdp":
                 precision = MixedPrecisionPolicy(setup._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
                 mesh = dist.init_device_mesh(device.type, (setup._ranks.pool_size,))
@@ -789,7 +790,7 @@ class Model:
         warn(f"the {self._name} {obstacle}, so it takes one stock forward pass per response, which is slower")
 
     def _wrap_in_ddp(self) -> None:
-        self._wrapped = DistributedDataParallel(self._network, gradient_as_bucket_view=True, broadcast_buffers=False)
+        self._wrapped = DistributedDataParallel(self._network, gradient_as_bucket_view=True, forward_sync_buffers=False)
         # DDP settles its buckets in two passes. Empty ones here keep the order of its sums the same after a resume,
         # and make the gradients views of the buckets before a second copy of them could pile up.
         for _ in range(2):
@@ -1325,7 +1326,7 @@ class Run(Setup):
         self._step: int = self._saved_step or 0
         if exported and self._step >= args.steps:
             say(f"{args.out} has finished its {self._step} steps; a larger --steps extends it.")
-            self._close()
+            self.close()
             raise SystemExit(0)
 
     def steps(self, sampler: Sampler) -> Iterator[int]:
@@ -1340,7 +1341,7 @@ class Run(Setup):
             say(f"Resuming {self.args.out} after step {self._step}.")
         if self._folder:
             self._folder.start_logs(self._step, evaluated="time/eval" in metrics)
-        with _relaunch.catching_signals(lambda: setattr(self, "_interrupted", True)):
+        with closing(self), _relaunch.catching_signals(lambda: setattr(self, "_interrupted", True)):
             self._conclude(sampler, metrics)
             remaining, quiet = range(self._step + 1, self.args.steps + 1), True if self._ranks.rank else None
             for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
@@ -1348,11 +1349,11 @@ class Run(Setup):
                 yield step
             self._save()
             self._export()
-        if self._folder:
-            say(_run_folder.summary(self._path))
-            if self.args.plot:
+            if self._folder:
+                say(_run_folder.summary(self._path))
+            if self._folder and self.args.plot:
                 subprocess.run([sys.executable, _SCRIPTS / "plot.py", self._path], check=False)
-        self._close()
+        self._ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes
 
     def end_step(self, sampler: Sampler, batch: Batch) -> None:
         """Check the sampler against the trainer, then evaluate, log and save as is due."""
@@ -1375,8 +1376,16 @@ class Run(Setup):
         self._save()
         if not any(self._ranks.gather(self._interrupted)):
             self._export()
-        self._close()
-        raise SystemExit(f"{message} Step {self._step} is saved in {self.args.out}; the same command resumes.")
+        self.close()
+        self._ranks.gather(None)
+        message += f" Step {self._step} is saved in {self.args.out}; the same command resumes."
+        raise SystemExit(message if self._folder else 1)
+
+    def close(self) -> None:
+        """End the verifier's workers and wandb, and unlock the folder. `steps` does this when it ends in any way."""
+        self._reward.close()
+        if self._folder:
+            self._folder.close()
 
     def _collect_metrics(self) -> dict[str, Any]:
         own = {name: (float(total), count) for name, (total, count) in self._means.items() if count}
@@ -1409,7 +1418,8 @@ class Run(Setup):
         self._progress = copy.deepcopy(self.state), metrics
         due = self._eval and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
         if due and "time/eval" not in metrics:
-            scores, shown = {}, []
+            scores: dict[str, float] = {}
+            shown = []
             with sampler.awake():
                 for name, groups in sampler.evaluation_sets():
                     scores |= {f"eval/{name}/{key}": value for key, value in evaluation_metrics(groups).items()}
@@ -1479,9 +1489,3 @@ class Run(Setup):
         if self.args.lora_rank:
             self._write("adapter", write_adapter)
         self._write("model", write_model)
-
-    def _close(self) -> None:
-        self._reward.close()
-        if self._folder:
-            self._folder.close()
-        self._ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes

@@ -1,7 +1,7 @@
 """DAPO, from "DAPO: An Open-Source LLM Reinforcement Learning System at Scale" (arXiv 2503.14476, March 2025).
 
 Maximise the mean over all tokens of  min(ρA, clip(ρ, 1−ε_low, 1+ε_high) A),  where ρ is a token's probability now
-over its probability when it was sampled, on groups that hold a right and a wrong answer (Eq. 8). There is no KL term.
+over its probability when it was sampled, on groups whose scores are not all equal (Eq. 8). There is no KL term.
 
     clip-higher                §3.1   clipped_loss        off: --clip-high 0.2
     dynamic sampling           §3.2   dynamic_sampling    off: --no-dynamic-sampling
@@ -9,8 +9,9 @@ over its probability when it was sampled, on groups that hold a right and a wron
     soft overlong punishment   §3.4   overlong_penalty    off: --overlong-factor 0
     overlong filtering         §3.4   update_policy       on:  --overlong-filter
 
-Deviations: the token mean is over the mini-batch, where Eq. 8 has one group and the published run one micro-batch,
-and the verifier compares values, not strings. `--preset original` is the published run. See docs/dapo.md.
+Deviations: the token mean is over the mini-batch, where Eq. 8 has one group and the published run one micro-batch;
+the loss has that run's dual clip; the verifier compares values, not strings. `--preset original` follows the
+published run instead. See docs/dapo.md.
 
     python dapo.py --preset demo
     python dapo.py --model Qwen2.5-32B
@@ -50,13 +51,14 @@ class Args(common.Args):
     group_size: int = 16
     """Responses per prompt, G (§4.1)."""
     minibatch_size: int = 512
-    """Responses per update (§4.1: 16 updates per rollout). Unless it is set, it is at most a step's batch."""
+    """Responses per update (§4.1: 16 updates per rollout). Unless it is set, it is at most a step's batch.
+    With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 2048
     """Limit on a prompt's length (run script)."""
     max_new_tokens: int = 20480
     """Limit on a response's length (§4.1: 16,384 and the overlong buffer)."""
     temperature: float = 1.0
-    """Divides the logits, in sampling and in training."""
+    """Divides the logits, in sampling and in training (run script)."""
     lr: float = 1e-6
     """The policy's AdamW learning rate, constant after the warm-up (§4.1)."""
     warmup_steps: int = 20
@@ -164,7 +166,7 @@ def clipped_loss(
     clip_high: float,
     dual_clip: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T], and whether the clip took its gradient away (§3.1, Eq. 10)."""
+    """Each token's loss [T], and whether the ε clip took its gradient away (§3.1, Eq. 10)."""
     ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
@@ -178,13 +180,12 @@ def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> li
     """Up to a batch of groups whose scores differ (§3.2, Eq. 11). Length penalties play no part in that."""
     kept: list[list[common.Response]] = []
     tokens = 0
-    # Groups kept and groups sampled lately. A step counts half as much as the next, and the first guess is all kept.
-    usable, seen = (count / 2 for count in run.state.get("recent_groups", [2, 2]))
+    usable, seen = run.state.get("recent_groups", [1, 1])  # the first guess is that every group will be usable
     for _ in range(args.max_rounds):
         prompts = 3 * args.prompts_per_step
-        if not args.fixed_rounds:  # Deviation: it changes what is thrown away, not what is trained on.
-            missing = args.prompts_per_step - len(kept)
-            prompts = math.ceil(min(prompts, 1.05 * missing * seen / max(usable, 1e-6)))
+        if not args.fixed_rounds:  # Deviation: ask for what seems needed and 5% more, so that less is thrown away.
+            missing, keep_rate = args.prompts_per_step - len(kept), max(usable / seen, 1e-6)
+            prompts = min(prompts, math.ceil(1.05 * missing / keep_rate))
         groups = sampler.rollout(prompts)
         varied = [group for group in groups if len({response.score for response in group}) > 1]
         kept += varied
@@ -194,7 +195,7 @@ def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> li
         run.log("sampling/kept", torch.arange(prompts) < len(varied))
         if len(kept) >= args.prompts_per_step:
             break
-    run.state["recent_groups"] = [usable, seen]
+    run.state["recent_groups"] = [usable / 2, seen / 2]  # each step counts half as much as the next
     kept = kept[: args.prompts_per_step]  # in the order drawn, so the cut does not favour short responses
     run.count("tokens/discarded", tokens - sum(len(response.ids) for group in kept for response in group))
     return kept
@@ -206,7 +207,7 @@ def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.
         accuracy = run.mean("train/accuracy")
         cause = "too easy; use harder ones" if accuracy > 0.5 else "too hard; use easier ones or more --max-new-tokens"
         run.stop(
-            f"error: in {args.max_rounds} rounds no group had both a right and a wrong answer (accuracy "
+            f"error: in {args.max_rounds} rounds no group had responses with different scores (accuracy "
             f"{accuracy:.0%}). The problems are {cause}, or add --no-dynamic-sampling."
         )
     if len(groups) < args.prompts_per_step:
@@ -219,13 +220,14 @@ def overlong_penalty(lengths: Tensor, max_new_tokens: int, buffer: float, factor
 
 
 def published_split(tokens: Tensor, rows: Tensor, ranks: int = 16, budget: int = 180_224) -> list[Tensor]:
-    """The micro-batches that the published run would have made of a mini-batch, by whole lengths `tokens` [B].
+    """The micro-batches that the published run would have made of a mini-batch; `tokens` [B] includes the prompts.
 
-    Each rank gets equally many responses, and cuts them into as many even parts as the fullest rank needs.
+    Its 128 GPUs, with sequence parallelism 8, were 16 ranks with room for 8 x 22,528 tokens each. A rank got equally
+    many responses, and cut them into as many even parts as the fullest rank needed.
     """
     shares = [share for share in rows.tensor_split(ranks) if len(share)]
     parts = max((math.ceil(int(tokens[share].sum()) / budget) for share in shares), default=0)
-    return [share[hand] for share in shares for hand in common.deal(tokens[share].tolist(), parts) if hand]
+    return [share[part] for share in shares for part in common.deal(tokens[share].tolist(), parts) if part]
 
 
 def legacy_weights(lengths: Tensor, split: list[Tensor]) -> Tensor:
@@ -276,6 +278,9 @@ def update_policy(
         policy.backward(loss)
         run.log("policy/entropy", entropy)
         run.log("policy/clip_fraction", is_clipped)
+        if args.dual_clip:
+            beyond_bound = (logprobs - old).exp() > args.dual_clip
+            run.log("policy/dual_clip_fraction", beyond_bound & (micro.repeat(advantages) < 0))
         run.log("policy/approx_kl", old - logprobs)
         run.log("sampler/logprob_gap", (old - sampled).abs())
     if policy.clip_grad_norm(args.max_grad_norm).isfinite():
@@ -288,7 +293,9 @@ def main(args: Args) -> None:
     common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
     common.require(args.max_rounds > 0, "--max-rounds must be at least 1")
     common.require(args.dual_clip is None or args.dual_clip > 1, "--dual-clip must be above 1, or None")
-    common.require(buffer <= args.max_new_tokens, "--overlong-buffer must not be longer than --max-new-tokens")
+    common.require(
+        not args.overlong_buffer or buffer <= args.max_new_tokens, "--overlong-buffer is over --max-new-tokens"
+    )
     common.require(
         args.loss_agg == "token-mean" or not args.legacy_accumulation,
         "--legacy-accumulation is a form of --loss-agg token-mean; add --no-legacy-accumulation for another mode",
@@ -321,12 +328,13 @@ def main(args: Args) -> None:
             scattered = torch.randperm(len(batch), generator=torch.Generator().manual_seed(args.seed * 10_007 + step))
             minibatches = scattered.split(args.minibatch_size)
         needed = (advantages != 0) | bool(args.entropy_coef)  # [B]
-        needed &= ~(batch.truncated & args.overlong_filter)
+        if args.overlong_filter:
+            needed &= ~batch.truncated
         needed[[int(rows[0]) for rows in minibatches]] = True  # one response per update, so that it has metrics
         # With a single update, the old policy is the current one.
         old_logprobs = common.predict(policy, batch, needed.nonzero()[:, 0]) if len(minibatches) > 1 else None
-        warmed_up = (step - args.warmup_from_zero) / args.warmup_steps if args.warmup_steps else 1
-        policy.set_lr(args.lr * min(1, warmed_up))
+        lr_step = step - 1 if args.warmup_from_zero and args.warmup_steps else step
+        policy.set_lr(args.lr * min(1, lr_step / max(1, args.warmup_steps)))
         for rows in minibatches:
             update_policy(args, run, policy, batch, rows, advantages, old_logprobs, needed)
 

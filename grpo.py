@@ -46,15 +46,16 @@ class Args(common.Args):
     group_size: int = 64
     """Responses per prompt, G (§4.2)."""
     minibatch_size: int = 1024
-    """Responses per update (§4.2: one update per rollout). Unless it is set, it is at most a step's batch."""
+    """Responses per update (§4.2: one update per rollout). Unless it is set, it is at most a step's batch.
+    With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 1024
     """Limit on a prompt's length (ours)."""
     max_new_tokens: int = 1024
     """Limit on a response's length (§4.2)."""
     temperature: float = 1.0
-    """Divides the logits, in sampling and in training."""
+    """Divides the logits, in sampling and in training (ours)."""
     lr: float = 1e-6
-    """The policy's AdamW learning rate, constant after the warm-up (§4.2)."""
+    """The policy's AdamW learning rate, constant after the warm-up (the rate is from §4.2)."""
     warmup_steps: int = 0
     """Steps over which the learning rate rises linearly; 0 starts at the full rate (ours)."""
     weight_decay: float = 0.01
@@ -131,7 +132,7 @@ def clipped_loss(
     advantages: Tensor,
     clip: float,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T], and whether the clip took its gradient away (Eq. 3)."""
+    """Each token's loss [T], and whether the ε clip took its gradient away (Eq. 3)."""
     ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)

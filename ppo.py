@@ -1,7 +1,7 @@
 """PPO (arXiv 1707.06347) for language models, as the baseline of the VAPO paper (arXiv 2504.05118, §5.1).
 
-Maximise  min(ρA, clip(ρ, 1−ε, 1+ε) A),  where ρ is a token's probability now over its probability when it
-was sampled and A is its GAE advantage under a critic.
+Maximise the mean over responses of the mean over their tokens of  min(ρA, clip(ρ, 1−ε, 1+ε) A),
+where ρ is a token's probability now over its probability when it was sampled, and A is its GAE advantage.
 
     rewards per token, with a KL penalty   token_rewards, kl_estimate, next_kl_coef
     advantages and the critic's targets    main, common.gae
@@ -12,7 +12,7 @@ Deviations: without --critic-model the critic starts from the policy. See docs/p
 
     python ppo.py --preset demo
 
-Shapes: P prompts, G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
+Shapes: G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
 """
 
 import functools
@@ -32,7 +32,7 @@ class Args(common.Args):
     model: str = "Qwen2.5-32B"
     """A folder, a Hub id or a short name."""
     data: str = "BytedTsinghua-SIA/DAPO-Math-17k"
-    """Training problems: a file, a folder or a Hub id."""
+    """Training problems: a file, a folder or a Hub id (ours, as in DAPO)."""
     eval_data: tuple[str, ...] = ("BytedTsinghua-SIA/AIME-2024",)
     """Evaluation problems, one or more sets."""
     eval_samples: int = 32
@@ -46,13 +46,14 @@ class Args(common.Args):
     group_size: int = 1
     """Responses per prompt, G (§5.1)."""
     minibatch_size: int = 512
-    """Responses per update (§5.1). Unless it is set, it is at most a step's batch."""
+    """Responses per update (§5.1). Unless it is set, it is at most a step's batch.
+    With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 2048
     """Limit on a prompt's length (ours, as in DAPO)."""
     max_new_tokens: int = 20480
     """Limit on a response's length (ours, as in DAPO)."""
     temperature: float = 1.0
-    """Divides the logits, in sampling and in training."""
+    """Divides the logits, in sampling and in training (ours)."""
     lr: float = 1e-6
     """The policy's AdamW learning rate, constant after the warm-up (§5.1)."""
     warmup_steps: int = 20
@@ -78,7 +79,7 @@ class Args(common.Args):
     critic_lr: float = 2e-6
     """The critic's AdamW learning rate, with a warm-up like the policy's (§5.1)."""
     critic_warmup_steps: int = 0
-    """The first so many steps train only the critic."""
+    """The first so many steps train only the critic (ours)."""
     critic_loss_agg: common.LossAgg | None = None
     """--loss-agg for the value loss. By default it follows the policy's."""
     value_clip: float = 0.5
@@ -173,7 +174,7 @@ def clipped_loss(
     advantages: Tensor,
     clip: float,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T], and whether the clip took its gradient away (PPO's Eq. 7)."""
+    """Each token's loss [T], and whether the ε clip took its gradient away (PPO's Eq. 7)."""
     ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
@@ -257,6 +258,8 @@ def main(args: Args) -> None:
         common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
         responses = args.prompts_per_step * args.group_size
         common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
+    if args.steps <= args.critic_warmup_steps:
+        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
     critic_model = args.critic_model or args.model
     run = common.Run(args, reference=args.kl_coef > 0, critic=critic_model, critic_ranks=args.critic_ranks)
     sampler = common.Sampler(run)
@@ -272,18 +275,18 @@ def main(args: Args) -> None:
         with sampler.awake():
             groups = sampler.rollout(args.prompts_per_step)
         batch = common.Batch(groups)
-        minibatches = args.epochs * torch.arange(len(batch)).split(args.minibatch_size)
+        minibatches = [rows for _ in range(args.epochs) for rows in torch.arange(len(batch)).split(args.minibatch_size)]
         # With a single update, the old policy is the current one.
         needs_old = reference or (policy_step > 0 and len(minibatches) > 1)
         old_logprobs = common.predict(policy, batch) if needs_old else None  # [N]
         old_values = common.predict(critic, batch)  # [N]
 
-        # 2. Rewards.
+        # 2. Rewards. The verifier's score, from 0 to 1, is used as it is (ours).
         kl, kl_coef = torch.zeros_like(old_values), args.kl_coef
         if reference and old_logprobs is not None:
             kl = kl_estimate(old_logprobs, common.predict(reference, batch), args.kl_estimator)  # [N]
             kl_per_token = mean_kl(kl, batch.lengths)
-            if args.kl_target:
+            if args.kl_target and policy_step > 0:  # a frozen policy's KL of 0 would only shrink β
                 kl_coef = run.state.get("kl_coef", args.kl_coef)
                 run.state["kl_coef"] = next_kl_coef(kl_coef, kl_per_token, args.kl_target, len(batch), args.kl_horizon)
             run.log("policy/kl", kl_per_token)

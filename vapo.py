@@ -1,7 +1,8 @@
 """VAPO, from "VAPO: Efficient and Reliable Reinforcement Learning for Advanced Reasoning Tasks" (arXiv 2504.05118).
 
-Maximise  min(ρA, clip(ρ, 1−ε_low, 1+ε_high) A),  where ρ is a token's probability now over its probability when it
-was sampled and A is its GAE advantage under a critic, plus μ times the log-likelihood of correct responses (Eq. 10).
+Maximise the mean over all tokens of  min(ρA, clip(ρ, 1−ε_low, 1+ε_high) A),
+where ρ is a token's probability now over its probability when it was sampled, and A is its GAE advantage.
+Add μ times the mean log-prob of the correct responses' tokens (Eq. 10).
 
     value pretraining       §4.1   main               off: --critic-warmup-steps 0
     decoupled GAE           §4.1   main               off: --no-decoupled-gae
@@ -15,7 +16,7 @@ Deviations: without --critic-model the critic starts from the policy, and λ has
 
     python vapo.py --preset demo
 
-Shapes: P prompts, G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
+Shapes: G samples per prompt, B responses, N tokens of all responses, T tokens of one micro-batch.
 """
 
 import functools
@@ -35,7 +36,7 @@ class Args(common.Args):
     model: str = "Qwen2.5-32B"
     """A folder, a Hub id or a short name."""
     data: str = "BytedTsinghua-SIA/DAPO-Math-17k"
-    """Training problems: a file, a folder or a Hub id."""
+    """Training problems: a file, a folder or a Hub id (ours, as in DAPO)."""
     eval_data: tuple[str, ...] = ("BytedTsinghua-SIA/AIME-2024",)
     """Evaluation problems, one or more sets."""
     eval_samples: int = 32
@@ -49,13 +50,14 @@ class Args(common.Args):
     group_size: int = 16
     """Responses per prompt, G (§4.3)."""
     minibatch_size: int = 512
-    """Responses per update (§5.1). Unless it is set, it is at most a step's batch."""
+    """Responses per update (§5.1). Unless it is set, it is at most a step's batch.
+    With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 2048
     """Limit on a prompt's length (ours, as in DAPO)."""
     max_new_tokens: int = 20480
     """Limit on a response's length (ours, as in DAPO)."""
     temperature: float = 1.0
-    """Divides the logits, in sampling and in training."""
+    """Divides the logits, in sampling and in training (ours)."""
     lr: float = 1e-6
     """The policy's AdamW learning rate, constant after the warm-up (§5.1)."""
     warmup_steps: int = 20
@@ -93,7 +95,8 @@ class Args(common.Args):
     critic_lr: float = 2e-6
     """The critic's AdamW learning rate, with a warm-up like the policy's (§5.1)."""
     critic_warmup_steps: int = 50
-    """Value pretraining: the first so many steps train only the critic, on Monte-Carlo returns (§4.1)."""
+    """Value pretraining: the first so many steps train only the critic, on Monte-Carlo returns (§4.1).
+    Reading the paper's 50 as rollout steps is ours."""
     critic_loss_agg: common.LossAgg | None = None
     """--loss-agg for the value loss. By default it follows the policy's."""
     value_clip: float = 0.5
@@ -193,7 +196,7 @@ def adaptive_lambda(lengths: Tensor, alpha: float, lam_min: float) -> Tensor:
 
 def positive_weights(lengths: Tensor, rows: Tensor, scores: Tensor) -> Tensor:
     """Loss weights [B] for a mean over all tokens of the correct responses in a mini-batch (§4.3, Eq. 9)."""
-    return common.loss_weights(lengths, rows[scores[rows] == 1], "token-mean", max_new_tokens=1)
+    return common.loss_weights(lengths, rows[scores[rows] == 1], "token-mean", max_new_tokens=0)  # the limit is unused
 
 
 def clipped_loss(
@@ -203,7 +206,7 @@ def clipped_loss(
     clip_low: float,
     clip_high: float,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T], and whether the clip took its gradient away (§4.3, Eq. 8)."""
+    """Each token's loss [T], and whether the ε clip took its gradient away (§4.3, Eq. 8)."""
     ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
@@ -291,6 +294,8 @@ def main(args: Args) -> None:
         common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
         responses = args.prompts_per_step * args.group_size
         common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
+    if args.steps <= args.critic_warmup_steps:
+        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
     critic_model = args.critic_model or args.model
     run = common.Run(args, reference=args.kl_coef > 0, critic=critic_model, critic_ranks=args.critic_ranks)
     sampler = common.Sampler(run)
@@ -306,18 +311,18 @@ def main(args: Args) -> None:
         with sampler.awake():
             groups = sampler.rollout(args.prompts_per_step)
         batch = common.Batch(groups)
-        minibatches = args.epochs * torch.arange(len(batch)).split(args.minibatch_size)
+        minibatches = [rows for _ in range(args.epochs) for rows in torch.arange(len(batch)).split(args.minibatch_size)]
         # With a single update, the old policy is the current one.
         needs_old = reference or (policy_step > 0 and len(minibatches) > 1)
         old_logprobs = common.predict(policy, batch) if needs_old else None  # [N]
         old_values = common.predict(critic, batch)  # [N]
 
-        # 2. Rewards.
+        # 2. Rewards. The verifier's score, from 0 to 1, is used as it is (ours).
         kl, kl_coef = torch.zeros_like(old_values), args.kl_coef
         if reference and old_logprobs is not None:
             kl = kl_estimate(old_logprobs, common.predict(reference, batch), args.kl_estimator)  # [N]
             kl_per_token = mean_kl(kl, batch.lengths)
-            if args.kl_target:
+            if args.kl_target and policy_step > 0:  # a frozen policy's KL of 0 would only shrink β
                 kl_coef = run.state.get("kl_coef", args.kl_coef)
                 run.state["kl_coef"] = next_kl_coef(kl_coef, kl_per_token, args.kl_target, len(batch), args.kl_horizon)
             run.log("policy/kl", kl_per_token)
@@ -327,7 +332,7 @@ def main(args: Args) -> None:
 
         # 3. Advantages, and the critic's targets.
         lam = adaptive_lambda(batch.lengths, args.alpha, args.lam_min) if args.length_adaptive_gae else args.lam
-        critic_lam = 1.0 if args.decoupled_gae or policy_step < 1 else lam  # §4.1
+        critic_lam = 1.0 if args.decoupled_gae or policy_step < 1 else lam  # §4.1: pretraining always has λ = 1
         advantages = common.gae(rewards, old_values, batch.lengths, args.gamma, lam)  # [N]
         returns = common.gae(rewards, old_values, batch.lengths, args.gamma, critic_lam) + old_values  # [N]
         if args.whiten:

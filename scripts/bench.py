@@ -20,7 +20,7 @@ import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -274,7 +274,7 @@ def _compare(args: Args, name: str, rate: float) -> None:
     else:
         size = args.trl_micro_batch or _alone(_fastest_micro_batch, args, work)[0]
         other, ours = f"TRL ({size})", _alone(_train_ours, args, work)
-        theirs = _alone(_train_trl, Args(**vars(args) | {"trl_micro_batch": size}), work)
+        theirs = _alone(_train_trl, replace(args, trl_micro_batch=size), work)
     rows = {}
     for key in filter(theirs[0][0].__contains__, ["time/step", "time/sample", "time/update"]):
         per_token = [[1000 * step[key] / step["tokens/sampled"] for step in steps] for steps, _ in (ours, theirs)]

@@ -87,18 +87,17 @@ def as_rank() -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and not error.code:
             raise
-        is_message = isinstance(error, SystemExit)
         lost_a_peer = isinstance(error, RuntimeError) and "by peer" in str(error)
-        if lost_a_peer or (is_message and os.environ["RANK"] != "0"):
+        if lost_a_peer or (isinstance(error, SystemExit) and os.environ["RANK"] != "0"):
             # Another rank is probably reporting the cause, and then torchrun ends this one before it repeats that.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(5)
-        if is_message:
-            print(error, file=sys.stderr)
-        elif not lost_a_peer:
-            traceback.print_exc()
-        else:
+        if lost_a_peer:
             print(f"rank {os.environ['RANK']} stops because another rank has ended", file=sys.stderr)
+        elif not isinstance(error, SystemExit):
+            traceback.print_exc()
+        elif isinstance(error.code, str):
+            print(error.code, file=sys.stderr)
         sys.stdout.flush()
         os._exit(1)  # an orderly exit can wait for ever in a collective that the others have left
 

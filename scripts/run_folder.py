@@ -104,7 +104,7 @@ class RunFolder:
         return earlier if old == new else [*earlier, old]
 
     def _newest_good_step(self) -> int | None:
-        damaged = []
+        damaged: list[Path] = []
         for step in reversed(_steps(self._path)):
             checkpoint = checkpoint_path(self._path, step)
             if not (damage := find_damage(checkpoint)):
@@ -131,7 +131,7 @@ class RunFolder:
         import wandb
 
         path = self._path / "wandb.json"
-        self._tracked = _read_json(path) if path.exists() else {"id": uuid.uuid4().hex[:12], "step": -1}
+        self._tracked: dict[str, Any] = _read_json(path) if path.exists() else {"id": uuid.uuid4().hex[:12], "step": -1}
         _replace_json(path, self._tracked)
         try:
             self._wandb = wandb.init(
@@ -191,6 +191,7 @@ class RunFolder:
     def close(self) -> None:
         if self._wandb:
             self._wandb.finish()
+            self._wandb = None
         self._lock.close()
 
 

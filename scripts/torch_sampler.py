@@ -206,7 +206,8 @@ class _SharedPromptDecoder:
             cache[part].transpose(1, 2)[~self.padding[part]] = new
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         pieces = (x.transpose(0, 1)[None].split(self.lengths[part].tolist(), dim=2) for x in (q, k, v))
-        outputs = [F.scaled_dot_product_attention(*own, is_causal=True, scale=1) for own in zip(*pieces, strict=True)]
+        causal = functools.partial(F.scaled_dot_product_attention, is_causal=True, scale=1)
+        outputs = [causal(*own) for own in zip(*pieces, strict=True)]
         return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
     def _attend_to_caches(self, padding: Tensor, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -119,12 +119,13 @@ def test_a_run_moves_from_one_rank_to_several_and_back(runs, tmp_path, layout):
 
 
 def test_ddp_reduces_once_per_update(runs):
-    found = on_ranks.result(runs("2 DDP ranks") / "grpo-token-mean")
-    assert found["reductions"] == len(found["policy"]) < len(found["trace"])
+    found = on_ranks.result(runs("2 DDP ranks") / "stock-pass")
+    assert found["reductions"] == len(found["policy"] + found["critic"]) < len(found["trace"])
 
 
 def test_all_ranks_stop_when_no_group_is_usable(runs):
-    assert all("too hard" in on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(2))
+    first, second = (on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(2))
+    assert "too hard" in first and second == "1"
 
 
 def test_under_split_placement_the_two_updates_overlap(runs):
@@ -137,9 +138,9 @@ def test_under_split_placement_the_two_updates_overlap(runs):
 def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
     failing = "        # 2. Rewards and advantages.\n"
     source = (tiny.ROOT / "grpo.py").read_text().replace(failing, "        1 / (1 - torch.distributed.get_rank())\n")
-    (tmp_path / "copy.py").write_text(source)
+    (tmp_path / "failing.py").write_text(source)
     python, _, *flags = tiny.command("grpo", tmp_path / "run", "--nproc 2")
-    done = tiny.run([python, tmp_path / "copy.py", *flags], env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
+    done = tiny.run([python, tmp_path / "failing.py", *flags], env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
     assert done.returncode == 1
     assert "ZeroDivisionError" in done.stderr and done.stderr.count("Traceback") == 1
 

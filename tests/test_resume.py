@@ -165,7 +165,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     first = common.Run(tiny.arguments("dapo", tmp_path))
     with pytest.raises(SystemExit, match="another run is using"):
         tiny.train("dapo", tmp_path)
-    first._close()
+    first.close()
 
 
 def test_a_model_in_many_files_loads(tmp_path):
