@@ -38,6 +38,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -62,6 +63,7 @@ import tensor_files as _tensor_files  # noqa: E402
 import torch_sampler as _torch_sampler  # noqa: E402
 
 sys.path.remove(str(_SCRIPTS))
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, which make large CPU tensors quicker to allocate
 
 # ---------------------------------------------------------------------------------------------------------------------
 # 1. Settings
@@ -432,6 +434,7 @@ class Setup:
             max_prompt_tokens=args.max_prompt_tokens,
             max_new_tokens=args.max_new_tokens,
             engine=self._engine,
+            host_bytes=psutil.virtual_memory().total,
             compute_bytes=self._dtype.itemsize,
             reference=reference,
             critic_config=critic_config,

@@ -52,10 +52,11 @@ class Job:
 
     config: Any
     gpus: int
-    gpu_gb: float | None  # GiB of each; None means CPU ranks, where nothing is refused
+    gpu_gb: float | None  # GiB of each; None means CPU ranks
     max_prompt_tokens: int
     max_new_tokens: int
     engine: str  # "vllm" or "torch"
+    host_bytes: int | None = None  # a CPU rank is refused only if its weights and optimizer alone take more
     compute_bytes: int = 2
     reference: bool = False
     critic_config: Any = None
@@ -293,6 +294,14 @@ def make(job: Job) -> Plan:
     _check(job, policy)
     settings = _choose(job, policy, critic)
     fits = _fits(job, settings, policy, critic)
+    advice = "" if fits else _advice(job, policy, critic)
+    state_bytes = _total(_resident_terms(job, settings, policy, critic))
+    if job.host_bytes and job.gpu_gb is None and state_bytes > job.host_bytes:
+        fits = False
+        advice = (
+            f"No GPU was found, and weights and optimizer alone take {state_bytes / _GIB:.0f} GiB of this machine's "
+            f"{job.host_bytes / _GIB:.0f}. Use a smaller --model or --preset demo, or add --plan-for 8x80."
+        )
 
     phases = _phases(job, settings, policy, critic)
     sampler_bytes = sum(size for name, size in phases["sampling"].items() if name.startswith("sampler"))
@@ -305,7 +314,7 @@ def make(job: Job) -> Plan:
         sampling_bytes=_total(phases["sampling"]),
         fits=fits,
         table=_table(job, settings, policy, critic),
-        advice="" if fits else _advice(job, policy, critic),
+        advice=advice,
     )
 
 

@@ -19,6 +19,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +164,8 @@ class RunFolder:
             with explaining_write_errors(self._path):
                 _replace_json(self._path / "wandb.json", self._tracked)
         shown = " | ".join(form.format(finite[name]) for name, form in _SHOWN.items() if name in finite)
+        if "time/step" in finite and step < self._settings["steps"]:  # a log file has no progress bar
+            shown += f" | {timedelta(seconds=round(finite['time/step'] * (self._settings['steps'] - step)))} left"
         parts = [shown] * bool(shown) + [f"eval {name}: {text}" for name, text in _evaluations(finite).items()]
         return "\n".join(f"step {step} | {part}" for part in parts)
 

@@ -257,7 +257,15 @@ def test_explicit_settings_are_kept_even_if_they_do_not_fit():
     assert not result.fits and "--activation-checkpointing, --offload left unset" in result.advice
 
 
-def test_nothing_is_refused_on_cpus():
+def test_a_cpu_run_is_refused_if_its_state_exceeds_the_hosts_memory():
+    config = model_files.load_config_or_published("Qwen2.5-1.5B")  # 16 bytes a parameter are 24.7 GB
+    job = plan.Job(config=config, gpus=1, gpu_gb=None, max_prompt_tokens=8, max_new_tokens=8, engine="torch")
+    assert plan.make(replace(job, host_bytes=25 * 10**9)).fits
+    refused = plan.make(replace(job, host_bytes=24 * 10**9))
+    assert not refused.fits and "No GPU was found" in refused.advice
+
+
+def test_defaults_on_cpus():
     result = plan.make(job_for("Qwen2.5-7B", gpus=2, gpu_gb=None, compute_bytes=4))
     assert (result.fits, result.parallel, result.tensor_parallel, result.micro_batch_tokens) == (True, "ddp", 1, 1024)
     assert (result.activation_checkpointing, result.offload, result.cache_bytes) == (False, False, 2 * GIB)
