@@ -32,8 +32,8 @@ _SMALL_TASK_FLAGS = {
     "both": "--prompts-per-step 8 --group-size 8 --minibatch-size 16 --max-prompt-tokens 16 --max-new-tokens 28 "
     "--lr 1e-4 --warmup-steps 0 --eval-samples 2 --eval-top-p 1 --eval-every 1000 --save-every 10 --engine torch "
     "--nproc 1 --reward-workers 1 --keep-checkpoints 1",
-    "dapo": "--steps 20",
-    "vapo": "--steps 26 --critic-warmup-steps 6 --critic-lr 3e-4 --alpha 0.5",
+    "dapo": "--steps 16",
+    "vapo": "--steps 22 --critic-warmup-steps 6 --critic-lr 3e-4 --alpha 0.5",
 }
 
 

@@ -14,6 +14,7 @@ import multiprocessing
 import random
 import resource
 import statistics
+import string
 import sys
 import tempfile
 import time
@@ -77,11 +78,13 @@ _Steps = list[dict[str, float]]  # per step, tokens/sampled and the seconds of t
 
 
 def _write_random_model(name: str, folder: Path) -> None:
-    """One word per token. Every 64th id ends a response, so that lengths are ragged."""
+    """Its tokenizer reads one letter per token. Every 64th id ends a response, so that lengths are ragged."""
     config = model_files.load_config_or_published(name)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w1"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0").save_pretrained(folder)
+    tokens = ["</s>", *string.ascii_letters, *(f"w{index}" for index in range(53, config.vocab_size))]
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    bpe.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="</s>", pad_token="</s>")
+    tokenizer.save_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.generation_config.eos_token_id = list(range(0, config.vocab_size, 64))
     model.save_pretrained(folder)
@@ -90,8 +93,8 @@ def _write_random_model(name: str, folder: Path) -> None:
 def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
     tokenizer = model_files.load_tokenizer(args.model)
     if args.random_weights:
-        rng, words = random.Random(0), [f"w{i}" for i in range(2, len(tokenizer))]
-        questions = [" ".join(rng.choices(words, k=rng.randint(60, 120))) for _ in range(64)]
+        rng = random.Random(0)
+        questions = ["".join(rng.choices(string.ascii_letters, k=rng.randint(60, 120))) for _ in range(64)]
     else:
         questions = [str(x.prompt) for x in prepare.load(args.data, None, max_prompt_tokens=2048).problems[:64]]
 

@@ -2,7 +2,8 @@
 
     python scripts/chain_task.py FOLDER      # writes train.jsonl, test.jsonl and model/
 
-The question `7+5-3` has the worked answer `+5=2-3=9#9`. This file is also the task's reward: `--reward chain_task.py`.
+The question `7+5-3` has the worked answer `+5=2-3=9#9`. The model is fine-tuned on worked answers in which a quarter
+of the steps are not carried out, so it can do the sums but is careless. This file is also the task's reward.
 """
 
 import json
@@ -25,22 +26,23 @@ def score(response: str, answer: str) -> float:
     return float(extract(response) == answer)
 
 
-def problem(rng: random.Random, max_steps: int, held_out: bool) -> dict[str, str]:
+def problem(rng: random.Random, max_steps: int, held_out: bool, slips: float = 0.0) -> dict[str, str]:
     """A chain of 2 to `max_steps` steps. A tenth of all questions are held out, by their checksum."""
     while True:
         total = rng.randrange(10)
-        question, work = str(total), ""
+        question, work, shown = str(total), "", total
         for _ in range(rng.randint(2, max_steps)):
             step = f"{rng.choice('+-')}{rng.randint(1, 4)}"
             total = (total + int(step)) % 10
-            question, work = question + step, f"{work}{step}={total}"
+            shown = shown if rng.random() < slips else (shown + int(step)) % 10
+            question, work = question + step, f"{work}{step}={shown}"
         if (zlib.crc32(question.encode()) % 10 == 0) == held_out:
             # Questions of one width make it quick to learn where the next step stands.
-            return {"question": question.ljust(2 * max_steps + 1, "#"), "work": f"{work}#{total}", "answer": str(total)}
+            return {"question": question.ljust(2 * max_steps + 1, "#"), "work": f"{work}#{shown}", "answer": str(total)}
 
 
-def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, start_accuracy: float = 0.3) -> None:
-    """Write the data, and a model fine-tuned on worked answers until it reproduces `start_accuracy` of them."""
+def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, updates: int = 600) -> None:
+    """Write the data, and a model fine-tuned on worked answers with slips in them."""
     import tokenizers
     import torch
     import transformers
@@ -64,19 +66,17 @@ def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, s
 
     def examples() -> tuple[Any, Any]:
         """Padded ids of 32 worked problems, and which of them belong to the answers."""
-        rows = [problem(rng, max_steps, held_out=False) for _ in range(32)]
+        rows = [problem(rng, max_steps, held_out=False, slips=0.25) for _ in range(32)]
         prompts = [prepare.encode(prepare.Problem(row["question"], "", {}), tokenizer, 64) for row in rows]
         texts = [ids + tokenizer.encode(row["work"] + "</s>") for ids, row in zip(prompts, rows, strict=True)]
         padded = tokenizer.pad({"input_ids": texts}, return_tensors="pt")
         return padded["input_ids"], padded["attention_mask"].index_fill(1, torch.arange(len(prompts[0])), 0)
 
-    optimizer, accuracy = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.98)), 0.0
-    for _ in range(5000):
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98))
+    for update in range(updates):
+        optimizer.param_groups[0]["lr"] = 0.2 / width * min(1, (update + 1) / 20, 4 * (1 - update / updates))
         ids, is_answer = examples()
         logprobs = model(ids[:, :-1]).logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] * is_answer[:, 1:]
-        accuracy += (logprobs.sum(1).exp().mean().item() - accuracy) / 3  # the chance of sampling the worked answer
-        if accuracy >= start_accuracy:
-            break
         (-logprobs.sum() / is_answer.sum()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -14,7 +14,7 @@ import score
 import tiny
 import vapo
 
-FLAGS = "--steps 16 --lr 2e-4 --max-new-tokens 14 --eval-samples 4 --save-every 0 --minibatch-size 32"
+FLAGS = "--steps 24 --lr 3e-4 --max-new-tokens 14 --eval-samples 8 --save-every 0 --minibatch-size 32"
 OWN_FLAGS = {"grpo": "", "dapo": "", "ppo": "--critic-lr 1e-3", "vapo": "--critic-lr 1e-3 --critic-warmup-steps 3"}
 
 
@@ -30,7 +30,7 @@ def gain(script, task, out):
     flags = ablate.small_task_flags("vapo" if script == "vapo" else "dapo", task)
     flags += [*FLAGS.split(), *OWN_FLAGS[script].split(), "--out", str(out)]
     module.main(common.parse_args(module.Args, module.PRESETS, flags))
-    before, *_, after = (row.get("eval/test/avg@4") for row in tiny.log(out))
+    before, *_, after = (row.get("eval/test/avg@8") for row in tiny.log(out))
     print(script, before, after)
     return after - before
 
