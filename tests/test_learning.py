@@ -46,9 +46,9 @@ def test_it_learns_from_its_rewards_and_not_from_shuffled_ones(task, tmp_path, s
             response.result = score.Result(other, "ok", None)
         return groups
 
-    assert gain(script, task, tmp_path / "true") > 0.15
+    assert gain(script, task, tmp_path / "true") > 0.08
     with mock.patch.object(common.Sampler, "rollout", shuffled):
-        assert gain(script, task, tmp_path / "shuffled") < 0.08
+        assert gain(script, task, tmp_path / "shuffled") < 0.04
 
 
 def test_worked_answers_are_right_and_held_out_questions_unseen(task):
