@@ -18,6 +18,7 @@ of one micro-batch, V vocabulary. Nothing is padded, and position t always means
 """
 
 import copy
+import ctypes
 import dataclasses
 import functools
 import heapq
@@ -26,6 +27,7 @@ import itertools
 import json
 import math
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -48,6 +50,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as _checkpoint
 from tqdm import tqdm
 
 # scripts/ is installed under the longer name. It leaves the path again, so that it hides none of the user's modules.
@@ -63,7 +66,6 @@ import tensor_files as _tensor_files  # noqa: E402
 import torch_sampler as _torch_sampler  # noqa: E402
 
 sys.path.remove(str(_SCRIPTS))
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, which make large CPU tensors quicker to allocate
 
 # ---------------------------------------------------------------------------------------------------------------------
 # 1. Settings
@@ -317,6 +319,13 @@ def launch(main: Callable[[_ArgsT], None], args: _ArgsT) -> None:
             raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
 
 
+def _reuse_freed_memory() -> None:
+    """glibc hands freed tensors back to the system, and every forward pass on a CPU then pays for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in [(-1, -1), (-4, 0), (1, 0)]:  # M_TRIM_THRESHOLD, M_MMAP_MAX and M_MXFAST, all off
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
 class _Ranks:
     """This process's place in the job. The last `critic_ranks` ranks are the critic's pool, the others the actor's.
 
@@ -336,6 +345,8 @@ class _Ranks:
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a new plan for every length of response
+        else:
+            _reuse_freed_memory()
         if (self.world_size > 1 or needs_group) and not dist.is_initialized():
             timeout = timedelta(seconds=seconds)
             store = _relaunch.open_store(timeout)
@@ -567,7 +578,7 @@ def _attend_to_segments(
             outputs.append(_sdpa(own_q, own_k, own_v, scale))
             continue
         keys, values = torch.cat([prompt_k, own_k], dim=2), torch.cat([prompt_v, own_v], dim=2)
-        if length < prompt_length:
+        if length < (prompt_length if q.is_cuda else max(prompt_length, 512)):  # a small mask is quickest
             mask = torch.ones(length, prompt_length + length, dtype=torch.bool, device=q.device).tril(prompt_length)
             outputs.append(_sdpa(own_q, keys, values, scale, mask))
         else:  # a mask would grow with the square of the length, so pad the queries to make the plain causal one fit
@@ -604,47 +615,65 @@ class _Row:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Log-probs and entropies [T] from hidden states [T, H], with one chunk of logits in memory at a time."""
+    """Log-probs and entropies [T] from hidden states [T, H], with the logits of a few token ids in memory at a time."""
 
     @staticmethod
-    def chunks(hidden: Tensor, head: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-        size = max(1, 2 ** (27 if hidden.is_cuda else 24) // len(head))
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits = (hidden[chunk] @ head.T).float()
-            yield chunk, (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)  # [chunk, V]
+    def chunks(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Iterator[tuple[Any, ...]]:
+        """A slice of the vocabulary, its logits [T, chunk], each target's column there [T, 1], and whether it is in."""
+        numbers = 2**27 if hidden.is_cuda else 2**20  # on a CPU, what fits in its cache
+        size = 256 * max(1, numbers // 256 // max(1, len(hidden)))
+        for start in range(0, len(head), size):
+            logits = (hidden @ head[start : start + size].T).float().div_(temperature)
+            column = (targets[:, None] - start).clamp(0, logits.shape[1] - 1)
+            yield slice(start, start + size), logits, column, column + start == targets[:, None]
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for chunk, all_logprobs in _ChunkedLogprobs.chunks(hidden, head, temperature):
-            logprobs[chunk] = all_logprobs.gather(1, targets[chunk, None])[:, 0]
-            entropy[chunk] = -all_logprobs.exp().mul_(all_logprobs).sum(-1)
-        ctx.save_for_backward(hidden, head, targets, entropy)
+        # With z the logits less their largest so far: total = Σ exp(z) and moment = Σ z exp(z).
+        chosen, total, moment = hidden.new_zeros(3, len(hidden), 1, dtype=torch.float32)
+        top = torch.full_like(total, -1e30)
+        for _, logits, column, is_in in _ChunkedLogprobs.chunks(hidden, head, targets, temperature):
+            chosen += logits.gather(1, column) * is_in
+            old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+            shift, odds = old_top - top, logits.sub_(top).exp()
+            moment = (moment + shift * total) * shift.exp() + logits.mul_(odds).sum(1, keepdim=True)
+            total = total * shift.exp() + odds.sum(1, keepdim=True)
+        entropy = total.log() - moment / total
+        ctx.save_for_backward(hidden, head, targets, top + total.log(), entropy)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
-        return logprobs, entropy
+        return (chosen - top - total.log())[:, 0], entropy[:, 0]
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, head, targets, entropy = ctx.saved_tensors
-        grad_logprobs = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs
-        grad_hidden = torch.empty_like(hidden)
-        grad_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for chunk, all_logprobs in _ChunkedLogprobs.chunks(hidden, head, ctx.temperature):
+        hidden, head, targets, logsumexp, entropy = ctx.saved_tensors
+        on_target = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs[:, None] / ctx.temperature
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_head = torch.empty_like(head) if ctx.needs_input_grad[1] else None
+        for chunk, logits, column, is_in in _ChunkedLogprobs.chunks(hidden, head, targets, ctx.temperature):
             # By the scaled logits, d logprob = onehot(target) − p and d entropy = −p (log p + entropy).
-            factor = grad_logprobs[chunk, None]
+            logprobs, factor = logits.sub_(logsumexp), on_target
             if grad_entropy is not None:
-                factor = factor + grad_entropy[chunk, None] * (all_logprobs + entropy[chunk, None])
-            grad = all_logprobs.exp_().mul_(factor / -ctx.temperature)
-            grad = grad.scatter_add_(1, targets[chunk, None], grad_logprobs[chunk, None] / ctx.temperature)
-            grad = grad.to(head.dtype)
-            grad_hidden[chunk] = grad @ head
-            if grad_head is not None and head.dtype == torch.float32:
-                grad_head.addmm_(grad.T, hidden[chunk])
-            elif grad_head is not None:
-                grad_head += grad.T @ hidden[chunk]
+                factor = factor + grad_entropy[:, None] / ctx.temperature * (logprobs + entropy)
+            grad = logprobs.exp_().mul_(-factor).scatter_add_(1, column, on_target * is_in).to(head.dtype)
+            grad_hidden += grad @ head[chunk]
+            if grad_head is not None:
+                grad_head[chunk] = grad.T @ hidden
         return grad_hidden, grad_head, None, None
+
+
+def _recompute_cheap_activations(lm: nn.Module) -> None:
+    """Redo norms and MLP gating in the backward pass. That saves a third of the activations and repeats no product."""
+    recomputed = functools.partial(_checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+    def gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+        return recomputed(lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(x), mlp.up_proj(x))
+
+    for module in lm.modules():
+        if type(module).__name__ in ("LlamaMLP", "Qwen2MLP", "Qwen3MLP"):
+            module.forward = functools.partial(gated_mlp, module)
+        elif type(module).__name__.endswith("RMSNorm"):
+            module.forward = functools.partial(recomputed, module.forward)
 
 
 class _Network(nn.Module):
@@ -731,6 +760,8 @@ class Model:
             self._add_adapters(setup.args.lora_rank)
         if self._trains and setup._plan.activation_checkpointing:
             self._network.lm.gradient_checkpointing_enable({"use_reentrant": False})
+        elif self._trains and setup._ranks.device.type == "cpu":
+            _recompute_cheap_activations(self._network.lm)
         self._place()
         self._choose_paths()
         self._wrapped: nn.Module = self._network
@@ -1221,15 +1252,19 @@ def _pack(batch: Batch, rows: list[int], budget: int, copy_cost: float = 0) -> l
     Attention keeps a copy of the prompt's keys and values per response, which counts as `copy_cost` of the prompt.
     """
     runs: list[list[int]] = []
-    used, previous = math.inf, None
-    for row in rows:
-        response = batch.responses[row]
-        used += len(response.ids) + len(response.prompt_ids) * (copy_cost if response.prompt_ids is previous else 1)
-        if used > budget:
-            runs.append([])
-            used = len(response.prompt_ids) + len(response.ids)
-        runs[-1].append(row)
-        previous = response.prompt_ids
+    room = -math.inf
+    for group in batch._by_prompt(rows):
+        prompt = len(batch.responses[group[0]].prompt_ids)
+        costs = [len(batch.responses[row].ids) + prompt * copy_cost for row in group]
+        if room < min(prompt + sum(costs), 4 * prompt):  # too little is left to be worth a copy of the prompt
+            room = 0
+        room -= prompt
+        for row, cost in zip(group, costs, strict=True):
+            if cost > room:
+                runs.append([])
+                room = budget - prompt
+            runs[-1].append(row)
+            room -= cost
     return runs
 
 
@@ -1248,10 +1283,14 @@ def _deal_to_ranks(batch: Batch, rows: list[int], ranks: int) -> list[list[int]]
 
 def _passes(model: Model, batch: Batch, rows: Tensor) -> list[list[int]]:
     """This rank's rows for each forward pass. All ranks make equally many, since FSDP2 communicates in every one."""
-    ranks = model._setup._ranks
-    budget = model._setup._plan.micro_batch_tokens if model._network.shares_prompts else 0
+    setup, ranks = model._setup, model._setup._ranks
+    budget, on_gpu = setup._plan.micro_batch_tokens, ranks.device.type == "cuda"
+    if not on_gpu and not setup.args.micro_batch_tokens:  # or most of each pass would go to a long prompt
+        budget = max(budget, 2 * int(batch.prompt_lengths.max()))
+    if not model._network.shares_prompts:
+        budget = 0
     shares = _deal_to_ranks(batch, sorted(rows.tolist()), ranks.pool_size)
-    packed = [_pack(batch, share, budget, copy_cost=1 / 12 if ranks.device.type == "cuda" else 0) for share in shares]
+    packed = [_pack(batch, share, budget, copy_cost=1 / 12 if on_gpu else 0) for share in shares]
     own = packed[ranks.pool_rank]
     return own + [[]] * (max(1, *map(len, packed)) - len(own))
 

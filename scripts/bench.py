@@ -10,6 +10,7 @@ precision of arithmetic, and no activation checkpointing. Each runs in a process
 import contextlib
 import importlib.util
 import io
+import math
 import multiprocessing
 import random
 import resource
@@ -193,18 +194,24 @@ def _train_trl(args: Args, work: _Work) -> _Steps:
 
 
 def _fastest_micro_batch(args: Args, work: _Work) -> int:
-    """Double the number of padded sequences in a backward pass for as long as that makes each of them faster."""
+    """Double the number of padded sequences in a backward pass for as long as that makes each of them 3% faster."""
     model = model_files.load_weights(args.model).to(_DEVICE, torch.float32)
     length = max(map(len, _encoded(args, work))) + work.new_tokens
-    seconds = {}
-    for size in (1, 1, 2, 4, 8, 16, 32):  # the first pass only warms up
+
+    def seconds_each(size: int) -> float:
         ids, began = torch.ones(size, length, dtype=torch.int64, device=_DEVICE), _clock()
         with contextlib.suppress(torch.OutOfMemoryError), torch.autocast(_DEVICE, torch.bfloat16, enabled=_ON_GPU):
             model(ids, logits_to_keep=work.new_tokens, use_cache=False).logits.logsumexp(-1).mean().backward()
-            seconds[size] = (_clock() - began) / size
-        if min(seconds, key=seconds.__getitem__) != size:
-            break
-    return min(seconds, key=seconds.__getitem__)
+            return (_clock() - began) / size
+        return math.inf
+
+    best = math.inf
+    for size in (1, 2, 4, 8, 16, 32):
+        seconds = min(seconds_each(size), seconds_each(size))  # the first pass at a size also pays for new memory
+        if seconds > 0.97 * best:
+            return size // 2
+        best = seconds
+    return size
 
 
 def _sample(args: Args, work: _Work, ours: bool) -> _Steps:

@@ -362,7 +362,7 @@ def _choose(job: Job, policy: _Shape, critic: _Shape | None) -> _Settings:
         return _Settings(
             parallel=job.parallel or "ddp",
             tensor_parallel=job.tensor_parallel or 1,
-            micro_batch_tokens=job.micro_batch_tokens or 1024,
+            micro_batch_tokens=job.micro_batch_tokens or 640,
             activation_checkpointing=bool(job.activation_checkpointing),
             offload=bool(job.offload),
         )

@@ -108,7 +108,7 @@ SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("scripts/*.py")])
 OTHER_PROGRAMS_FLAGS = {
     "--help",
     *("--collect-only", "--durations"),  # pytest
-    *("--standalone", "--node-rank", "--master-addr", "--master-port"),  # torchrun
+    *("--standalone", "--node-rank", "--master-addr", "--master-port", "--max-restarts"),  # torchrun
     *("--upgrade", "--no-deps", "--index-url", "--extra-index-url"),  # pip
     *("--partition", "--account"),  # sbatch
     "--check",  # ruff

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import common
@@ -66,7 +67,7 @@ def test_many_chunks_match_whole_logits_and_keep_none_of_them():
     torch.manual_seed(0)
     hidden, head = torch.randn(300, 4, requires_grad=True), torch.randn(2**17, 4, requires_grad=True)
     targets, saved = torch.randint(2**17, (300,)), []
-    assert len(list(common._ChunkedLogprobs.chunks(hidden, head, 1.0))) > 2
+    assert len(list(common._ChunkedLogprobs.chunks(hidden, head, targets, 1.0))) > 2
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         logprobs, entropy = common._ChunkedLogprobs.apply(hidden, head, targets, 1.3)
     assert sum(saved) < 300 * 2**17 / 50
@@ -77,12 +78,36 @@ def test_many_chunks_match_whole_logits_and_keep_none_of_them():
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_a_long_response_needs_no_mask(tmp_path, monkeypatch):
-    setup, _ = load(tmp_path, "llama")
-    policy, masks, sdpa = common.load_policy(setup, None), [], torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(common.F, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or sdpa(*a, **k))
-    common.predict(policy, common.Batch([tiny.group([0] * 10, [[3] * 100])]))
+def test_a_long_response_needs_no_mask_and_matches_the_stock_model(tmp_path, monkeypatch):
+    setup, stock = load(tmp_path, "llama", max_position_embeddings=1024)
+    prompt, response = [0, *range(3, 12)], [3 + index % 11 for index in range(600)]
+    expected = tiny.stock_logprobs(stock, prompt, response, 1.0)[0]
+    expected.mean().backward()
+    policy, masks, sdpa = common.load_policy(setup, torch.optim.AdamW), [], F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or sdpa(*a, **k))
+    (micro,) = common.micro_batches(policy, common.Batch([tiny.group(prompt, [response])]), torch.arange(1))
+    found = policy.logprobs(micro)[0]
+    policy.backward(found.mean())
     assert masks == [None] * 4
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    for key, weight in stock.named_parameters():
+        torch.testing.assert_close(policy._network.lm.get_parameter(key).grad, weight.grad, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("budget", "prompt", "passes"),
+    [
+        (None, 80, [4, 4, 4, 4]),  # the second group does not squeeze in behind the first
+        (None, 1000, [8, 8]),
+        (1250, 1000, [2] * 8),
+        (1250, 10, [10, 6]),
+    ],
+)
+def test_passes_keep_to_their_budget_and_repeat_few_prompts(tmp_path, budget, prompt, passes):
+    setup, _ = load(tmp_path, "llama", f"--micro-batch-tokens {budget}")
+    batch = common.Batch([tiny.group([3] * prompt, [[4] * 120] * 8) for _ in range(2)])
+    micros = common.micro_batches(common.load_policy(setup, None), batch, torch.arange(16))
+    assert [len(micro.lengths) for micro in micros] == passes
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "sliding window"])

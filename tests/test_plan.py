@@ -267,7 +267,7 @@ def test_a_cpu_run_is_refused_if_its_state_exceeds_the_hosts_memory():
 
 def test_defaults_on_cpus():
     result = plan.make(job_for("Qwen2.5-7B", gpus=2, gpu_gb=None, compute_bytes=4))
-    assert (result.fits, result.parallel, result.tensor_parallel, result.micro_batch_tokens) == (True, "ddp", 1, 1024)
+    assert (result.fits, result.parallel, result.tensor_parallel, result.micro_batch_tokens) == (True, "ddp", 1, 640)
     assert (result.activation_checkpointing, result.offload, result.cache_bytes) == (False, False, 2 * GIB)
 
 
