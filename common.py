@@ -134,7 +134,7 @@ class Args:
     nproc: int | None = None
     """Ranks to start on this machine: by default one per visible GPU, else 1. Ignored under torchrun."""
     lora_rank: int = 0
-    """Train LoRA adapters of this rank on all linear layers, with alpha = rank. 0 trains all weights."""
+    """Train LoRA adapters of this rank on all linear layers but the head, with alpha = rank. 0 trains all weights."""
     compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the arithmetic: auto is bfloat16 on a GPU. Trained weights and optimizer state are always fp32."""
     micro_batch_tokens: int | None = None
@@ -320,10 +320,12 @@ def launch(main: Callable[[_ArgsT], None], args: _ArgsT) -> None:
 
 
 def _reuse_freed_memory() -> None:
-    """glibc hands freed tensors back to the system, and every forward pass on a CPU then pays for fresh pages."""
+    """Have glibc keep freed memory for the next tensor. Otherwise every pass on a CPU pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
-        for setting, value in [(-1, -1), (-4, 0), (1, 0)]:  # M_TRIM_THRESHOLD, M_MMAP_MAX and M_MXFAST, all off
-            ctypes.CDLL(None).mallopt(setting, value)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
+        mallopt(1, 0)  # M_MXFAST: merge small free blocks at once, or they keep large ones apart
 
 
 class _Ranks:
@@ -465,7 +467,8 @@ class Setup:
         """The script's default prompt limit gives way to a short context. Any other limit must fit."""
         args = self.args
         room = context - args.max_new_tokens
-        if 0 < room < args.max_prompt_tokens == getattr(type(args), "max_prompt_tokens", None):
+        is_default = args.max_prompt_tokens == getattr(type(args), "max_prompt_tokens", None)
+        if is_default and 0 < room < args.max_prompt_tokens:
             warn(f"the model's context of {context} tokens leaves {room} for a prompt")
             args.max_prompt_tokens = room
         require(
@@ -578,7 +581,8 @@ def _attend_to_segments(
             outputs.append(_sdpa(own_q, own_k, own_v, scale))
             continue
         keys, values = torch.cat([prompt_k, own_k], dim=2), torch.cat([prompt_v, own_v], dim=2)
-        if length < (prompt_length if q.is_cuda else max(prompt_length, 512)):  # a small mask is quickest
+        mask_is_quicker = length < prompt_length or (length < 512 and not q.is_cuda)
+        if mask_is_quicker:
             mask = torch.ones(length, prompt_length + length, dtype=torch.bool, device=q.device).tril(prompt_length)
             outputs.append(_sdpa(own_q, keys, values, scale, mask))
         else:  # a mask would grow with the square of the length, so pad the queries to make the plain causal one fit
@@ -615,11 +619,13 @@ class _Row:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Log-probs and entropies [T] from hidden states [T, H], with the logits of a few token ids in memory at a time."""
+    """Log-probs and entropies [T] from hidden states [T, H], with one slice of the vocabulary's logits at a time."""
 
     @staticmethod
-    def chunks(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Iterator[tuple[Any, ...]]:
-        """A slice of the vocabulary, its logits [T, chunk], each target's column there [T, 1], and whether it is in."""
+    def chunks(
+        hidden: Tensor, head: Tensor, targets: Tensor, temperature: float
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Each slice, its logits [T, slice], each target's column among them [T, 1], and whether it is there."""
         numbers = 2**27 if hidden.is_cuda else 2**20  # on a CPU, what fits in its cache
         size = 256 * max(1, numbers // 256 // max(1, len(hidden)))
         for start in range(0, len(head), size):
@@ -629,33 +635,35 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        # With z the logits less their largest so far: total = Σ exp(z) and moment = Σ z exp(z).
+        # With z the logits less `top`, their largest so far: total = Σ exp(z) and moment = Σ z exp(z). All are [T, 1].
         chosen, total, moment = hidden.new_zeros(3, len(hidden), 1, dtype=torch.float32)
         top = torch.full_like(total, -1e30)
-        for _, logits, column, is_in in _ChunkedLogprobs.chunks(hidden, head, targets, temperature):
-            chosen += logits.gather(1, column) * is_in
+        for _, logits, column, in_chunk in _ChunkedLogprobs.chunks(hidden, head, targets, temperature):
+            chosen += logits.gather(1, column) * in_chunk
             old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-            shift, odds = old_top - top, logits.sub_(top).exp()
-            moment = (moment + shift * total) * shift.exp() + logits.mul_(odds).sum(1, keepdim=True)
-            total = total * shift.exp() + odds.sum(1, keepdim=True)
-        entropy = total.log() - moment / total
+            z, shift = logits.sub_(top), old_top - top
+            exp_z = z.exp()
+            moment = (moment + shift * total) * shift.exp() + z.mul_(exp_z).sum(1, keepdim=True)
+            total = total * shift.exp() + exp_z.sum(1, keepdim=True)
+        logprobs, entropy = chosen - top - total.log(), total.log() - moment / total
         ctx.save_for_backward(hidden, head, targets, top + total.log(), entropy)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
-        return (chosen - top - total.log())[:, 0], entropy[:, 0]
+        return logprobs[:, 0].clone(), entropy[:, 0].clone()  # no views, which FSDP2 and in-place edits cannot take
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, head, targets, logsumexp, entropy = ctx.saved_tensors
-        on_target = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs[:, None] / ctx.temperature
+        grad_chosen = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs[:, None] / ctx.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_head = torch.empty_like(head) if ctx.needs_input_grad[1] else None
-        for chunk, logits, column, is_in in _ChunkedLogprobs.chunks(hidden, head, targets, ctx.temperature):
+        for chunk, logits, column, in_chunk in _ChunkedLogprobs.chunks(hidden, head, targets, ctx.temperature):
             # By the scaled logits, d logprob = onehot(target) − p and d entropy = −p (log p + entropy).
-            logprobs, factor = logits.sub_(logsumexp), on_target
+            logprobs, factor = logits.sub_(logsumexp), grad_chosen
             if grad_entropy is not None:
                 factor = factor + grad_entropy[:, None] / ctx.temperature * (logprobs + entropy)
-            grad = logprobs.exp_().mul_(-factor).scatter_add_(1, column, on_target * is_in).to(head.dtype)
+            grad = logprobs.exp_().mul_(-factor)
+            grad = grad.scatter_add_(1, column, grad_chosen * in_chunk).to(head.dtype)
             grad_hidden += grad @ head[chunk]
             if grad_head is not None:
                 grad_head[chunk] = grad.T @ hidden
@@ -663,14 +671,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 def _recompute_cheap_activations(lm: nn.Module) -> None:
-    """Redo norms and MLP gating in the backward pass. That saves a third of the activations and repeats no product."""
+    """Redo norms and MLP gating in the backward pass, which saves a third of the activations."""
     recomputed = functools.partial(_checkpoint, use_reentrant=False, preserve_rng_state=False)
 
     def gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+        # down_proj is inside, so that its input is not kept. Recomputation ends with that input, before the product.
         return recomputed(lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(x), mlp.up_proj(x))
 
     for module in lm.modules():
-        if type(module).__name__ in ("LlamaMLP", "Qwen2MLP", "Qwen3MLP"):
+        if type(module).__name__ in ("LlamaMLP", "Qwen2MLP", "Qwen3MLP") and type(module.down_proj) is nn.Linear:
             module.forward = functools.partial(gated_mlp, module)
         elif type(module).__name__.endswith("RMSNorm"):
             module.forward = functools.partial(recomputed, module.forward)
@@ -697,7 +706,7 @@ class _Network(nn.Module):
             if self.value_head is None and not self.chunks_logits:
                 logits = self.lm(**inputs).logits[0, row._sources]
                 logprobs = (logits.float() / self.temperature).log_softmax(-1)
-                return logprobs.gather(1, row._targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+                return logprobs[torch.arange(len(logits)), row._targets], -(logprobs.exp() * logprobs).sum(-1)
             hidden = self.lm.base_model(**inputs).last_hidden_state[0].index_select(0, row._sources)  # [T, H]
         if self.value_head is not None:
             values = hidden.float() @ self.value_head.weight[0].float()
@@ -769,6 +778,10 @@ class Model:
             self.optimizer = make_optimizer(list(self._trained().values()))
             if setup._plan.parallel == "ddp" and setup._ranks.pool_size > 1:
                 self._wrap_in_ddp()
+            elif setup._plan.parallel == "ddp" and setup._ranks.device.type == "cpu" and name == "policy":
+                # A tied head's gradient can take in the embedding's few rows, which spares a second whole matrix.
+                embedding = self._network.lm.get_input_embeddings()
+                embedding.sparse = embedding.weight is self._network.lm.get_output_embeddings().weight
 
     def _add_adapters(self, rank: int) -> None:
         import peft
@@ -820,7 +833,7 @@ class Model:
         if plain_head and not obstacle and (run(True, True) - stock).abs().mean() <= tolerance:
             return
         network.use_fast_paths(False, plain_head and bool((run(False, True) - stock).abs().mean() <= tolerance))
-        obstacle = obstacle or "gives other results with shared prompts"
+        obstacle = obstacle or ("gives other results with shared prompts" if plain_head else "has a head with a bias")
         warn(f"the {self._name} {obstacle}, so it takes one stock forward pass per response, which is slower")
 
     def _wrap_in_ddp(self) -> None:
@@ -857,11 +870,11 @@ class Model:
                 tensor = tensor + adapter.scaling["default"] * (delta.T if adapter.fan_in_fan_out else delta)
             yield name.replace(".base_layer", ""), tensor
 
-    def logprobs(self, micro: _Row) -> tuple[Tensor, Tensor]:
+    def logprobs(self, micro: "MicroBatch") -> tuple[Tensor, Tensor]:
         """A policy's log-prob of each response token at the sampling temperature [T], and the entropy there [T]."""
         return self._wrapped(micro)
 
-    def values(self, micro: _Row) -> Tensor:
+    def values(self, micro: "MicroBatch") -> Tensor:
         """A critic's value of the text before each response token [T]."""
         return self._wrapped(micro)[0]
 
@@ -1249,16 +1262,16 @@ class MicroBatch(_Row):
 def _pack(batch: Batch, rows: list[int], budget: int, copy_cost: float = 0) -> list[list[int]]:
     """Cut sorted rows into runs of at most `budget` tokens. A longer response gets a run of its own.
 
+    A group begins in a run that is partly used only if all of it fits, or enough to be worth a copy of its prompt.
     Attention keeps a copy of the prompt's keys and values per response, which counts as `copy_cost` of the prompt.
     """
     runs: list[list[int]] = []
-    room = -math.inf
+    room = 0.0
     for group in batch._by_prompt(rows):
         prompt = len(batch.responses[group[0]].prompt_ids)
         costs = [len(batch.responses[row].ids) + prompt * copy_cost for row in group]
-        if room < min(prompt + sum(costs), 4 * prompt):  # too little is left to be worth a copy of the prompt
-            room = 0
-        room -= prompt
+        joins = room >= min(prompt + sum(costs), 4 * prompt)
+        room = room - prompt if joins else 0
         for row, cost in zip(group, costs, strict=True):
             if cost > room:
                 runs.append([])
@@ -1284,13 +1297,16 @@ def _deal_to_ranks(batch: Batch, rows: list[int], ranks: int) -> list[list[int]]
 def _passes(model: Model, batch: Batch, rows: Tensor) -> list[list[int]]:
     """This rank's rows for each forward pass. All ranks make equally many, since FSDP2 communicates in every one."""
     setup, ranks = model._setup, model._setup._ranks
-    budget, on_gpu = setup._plan.micro_batch_tokens, ranks.device.type == "cuda"
-    if not on_gpu and not setup.args.micro_batch_tokens:  # or most of each pass would go to a long prompt
-        budget = max(budget, 2 * int(batch.prompt_lengths.max()))
+    on_cpu = ranks.device.type == "cpu"
     if not model._network.shares_prompts:
         budget = 0
+    elif on_cpu and not setup.args.micro_batch_tokens:  # a CPU's small default leaves a long prompt too few responses
+        budget = max(setup._plan.micro_batch_tokens, 2 * int(batch.prompt_lengths.max()))
+    else:
+        budget = setup._plan.micro_batch_tokens
+    copy_cost = 0 if on_cpu else 1 / 12  # about the share of a token's activations that its keys and values take
     shares = _deal_to_ranks(batch, sorted(rows.tolist()), ranks.pool_size)
-    packed = [_pack(batch, share, budget, copy_cost=1 / 12 if on_gpu else 0) for share in shares]
+    packed = [_pack(batch, share, budget, copy_cost) for share in shares]
     own = packed[ranks.pool_rank]
     return own + [[]] * (max(1, *map(len, packed)) - len(own))
 

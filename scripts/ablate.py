@@ -114,7 +114,7 @@ def _mean_and_error(values: list[float]) -> tuple[float, float]:
     return statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
 
 
-def report(args: Args, rows: list[Row]) -> None:
+def _report(args: Args, rows: list[Row]) -> None:
     curves = [[_accuracies(_run_folder(args, row, seed)) for seed in range(args.seeds)] for row in rows]
     start = statistics.mean(curve[0] for seeds in curves for curve in seeds)
     finals = [_mean_and_error([curve[-1] for curve in seeds]) for seeds in curves]
@@ -165,7 +165,7 @@ def main(args: Args, flags: list[str]) -> None:
 
     with ThreadPoolExecutor(jobs) as threads:
         list(threads.map(lambda run: train(*run), [(row, seed) for seed in range(args.seeds) for row in rows]))
-    report(args, rows)
+    _report(args, rows)
 
 
 if __name__ == "__main__":

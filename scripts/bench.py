@@ -29,6 +29,7 @@ from typing import Any, Literal
 import datasets
 import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
 import tyro
 
@@ -255,17 +256,18 @@ def _alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 
 def _matrix_rate() -> float:
-    """The best rate of a large matrix product, in operations per second."""
-    size = 8192 if _ON_GPU else 2048
-    matrix, seconds = torch.randn(size, size, device=_DEVICE, dtype=_DTYPE), []
-    products = [lambda: matrix @ matrix.T]
+    """The best rate of any matrix product tried, in operations per second."""
+    products: list[Callable[..., Any]] = [F.linear]
     if not _ON_GPU and torch.backends.mkldnn.is_available():
-        products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
-    for product in products * 4:
-        began = _clock()
-        product()
-        seconds.append(_clock() - began)
-    return 2 * size**3 / min(seconds)
+        products.append(lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
+    rates = []
+    for size in (4096, 8192) if _ON_GPU else (768, 1536):
+        matrix = torch.randn(size, size, device=_DEVICE, dtype=_DTYPE)
+        for product in products * 20:
+            began = _clock()
+            product(matrix, matrix)
+            rates.append(2 * size**3 / (_clock() - began))
+    return max(rates)
 
 
 def _floor(args: Args, work: _Work, tokens: float, rate: float) -> float:

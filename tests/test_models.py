@@ -65,17 +65,27 @@ def test_logprobs_entropy_and_gradients_match_the_stock_model(tmp_path, capsys, 
 
 def test_many_chunks_match_whole_logits_and_keep_none_of_them():
     torch.manual_seed(0)
-    hidden, head = torch.randn(300, 4, requires_grad=True), torch.randn(2**17, 4, requires_grad=True)
-    targets, saved = torch.randint(2**17, (300,)), []
+    size = 2**15 + 7
+    hidden, head = torch.randn(300, 4, requires_grad=True), torch.randn(size, 4, requires_grad=True)
+    targets, saved = torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (298,))]), []
     assert len(list(common._ChunkedLogprobs.chunks(hidden, head, targets, 1.0))) > 2
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         logprobs, entropy = common._ChunkedLogprobs.apply(hidden, head, targets, 1.3)
-    assert sum(saved) < 300 * 2**17 / 50
-    whole = (hidden @ head.T / 1.3).log_softmax(-1)
-    expected = whole[range(300), targets].sum() - (whole.exp() * whole).sum()
-    torch.testing.assert_close(logprobs.sum() + entropy.sum(), expected, rtol=1e-4, atol=0)
-    gradients = [torch.autograd.grad(loss, [hidden, head]) for loss in (logprobs.sum() + entropy.sum(), expected)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert sum(saved) < 300 * size / 50
+    whole = (hidden.double() @ head.double().T / 1.3).log_softmax(-1)
+    expected = torch.stack([whole[range(300), targets], -(whole.exp() * whole).sum(-1)]).float()
+    found = torch.stack([logprobs.add_(0), entropy])  # a script may edit them in place
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+    factors = torch.randn(2, 300)
+    gradients = [torch.autograd.grad(result, [hidden, head], factors) for result in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_tokens_give_the_head_a_gradient_of_zeros(dtype):
+    hidden, head = (torch.ones(rows, 4, dtype=dtype, requires_grad=True) for rows in (0, 50))
+    common._ChunkedLogprobs.apply(hidden, head, torch.arange(0), 1.0)[0].sum().backward()
+    assert head.grad.dtype == dtype and not head.grad.any()
 
 
 def test_a_long_response_needs_no_mask_and_matches_the_stock_model(tmp_path, monkeypatch):
