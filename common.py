@@ -758,7 +758,7 @@ class Model:
         self._loss: float | Tensor = 0.0
         self._skipped_in_a_row = 0
         self._adapters: dict[str, Any] = {}
-        self._adapters_off = False
+        self._adapters_off = self._keeps_gradients = False
         self._trains = make_optimizer is not None
         setup._models[name] = self
         if not self.here:
@@ -779,9 +779,7 @@ class Model:
             if setup._plan.parallel == "ddp" and setup._ranks.pool_size > 1:
                 self._wrap_in_ddp()
             elif setup._plan.parallel == "ddp" and setup._ranks.device.type == "cpu" and name == "policy":
-                # A tied head's gradient can take in the embedding's few rows, which spares a second whole matrix.
-                embedding = self._network.lm.get_input_embeddings()
-                embedding.sparse = embedding.weight is self._network.lm.get_output_embeddings().weight
+                self._spare_the_heap()
 
     def _add_adapters(self, rank: int) -> None:
         import peft
@@ -838,11 +836,20 @@ class Model:
 
     def _wrap_in_ddp(self) -> None:
         self._wrapped = DistributedDataParallel(self._network, gradient_as_bucket_view=True, forward_sync_buffers=False)
+        self._keeps_gradients = True
         # DDP settles its buckets in two passes. Empty ones here keep the order of its sums the same after a resume,
         # and make the gradients views of the buckets before a second copy of them could pile up.
         for _ in range(2):
             empty = _Row([(torch.arange(1), [])], self._setup._ranks.device)
             self._wrapped(empty)[0].sum().backward()
+
+    def _spare_the_heap(self) -> None:
+        """Large blocks that come and go leave holes in a CPU's heap, so a lone policy there makes few of them."""
+        self._keeps_gradients = True
+        for weight in self._trained().values():
+            weight.grad = torch.zeros_like(weight)
+        embedding = self._network.lm.get_input_embeddings()
+        embedding.sparse = embedding.weight is self._network.lm.get_output_embeddings().weight  # adds into the head's
 
     @torch.no_grad()
     def _infer(self, row: _Row) -> Tensor:
@@ -900,8 +907,8 @@ class Model:
         return norm
 
     def zero_grad(self) -> None:
-        """Clear the gradient, and free it unless it lives in DDP's buckets."""
-        self.optimizer.zero_grad(set_to_none=not isinstance(self._wrapped, DistributedDataParallel))
+        """Clear the gradient, and free it unless it has a fixed place, as in DDP's buckets."""
+        self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
     def set_lr(self, lr: float) -> None:
         """Set and log the learning rate."""
