@@ -17,6 +17,7 @@ Shapes: P prompts, G samples per prompt, B responses, N tokens of all responses 
 of one micro-batch, V vocabulary. Nothing is padded, and position t always means response token t.
 """
 
+import atexit
 import copy
 import ctypes
 import dataclasses
@@ -360,6 +361,8 @@ class _Ranks:
                 timeout=timeout,
             )
             _Ranks._all = dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.rank, self.world_size, timeout)
+            # Dropping the group joins its threads. One that frees a tensor while Python shuts down aborts the process.
+            atexit.register(setattr, _Ranks, "_all", None)
 
     _all: Any  # like the default group, it lasts as long as the process
 

@@ -50,7 +50,8 @@ def run(ranks: int, python_args: Sequence[str], seconds_to_save: float = 600) ->
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
             if failure.exitcode < 0:
-                print(f"error: rank {rank} was killed by {failure.signal_name()} (out of memory?)", file=sys.stderr)
+                hint = " (out of memory?)" if failure.exitcode == -signal.SIGKILL else ""
+                print(f"error: rank {rank} was killed by {failure.signal_name()}{hint}", file=sys.stderr)
             return 1
         except SignalException as error:
             return 128 + error.sigval

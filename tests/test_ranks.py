@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -143,6 +144,27 @@ def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
     done = tiny.run([python, tmp_path / "failing.py", *flags], env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
     assert done.returncode == 1
     assert "ZeroDivisionError" in done.stderr and done.stderr.count("Traceback") == 1
+
+
+THREADS_AT_EXIT = """
+import atexit, pathlib, common
+
+def count_workers():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(names.count("pt_gloo_runloop\\n"))
+
+atexit.register(count_workers)  # registered first, so it runs last
+ranks = common._Ranks(critic_ranks=0, seconds=60, needs_group=True)
+count_workers()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")
+def test_the_group_of_all_ranks_ends_before_python_shuts_down():
+    """A run ends with a collective of this group. If its worker lags into the shutdown, a finished run aborts."""
+    done = tiny.run([sys.executable, "-c", THREADS_AT_EXIT], cwd=tiny.ROOT, check=True)
+    running, at_exit = map(int, done.stdout.split())
+    assert at_exit < running
 
 
 def test_ranks_join_a_job_that_torchrun_has_set_up(tmp_path):
