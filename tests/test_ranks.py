@@ -147,19 +147,18 @@ def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
 
 
 THREADS_AT_EXIT = """
-import atexit, pathlib, common
+import atexit, os, common
 
-def count_workers():
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    print(names.count("pt_gloo_runloop\\n"))
+def count_threads():
+    print(len(os.listdir("/proc/self/task")))
 
-atexit.register(count_workers)  # registered first, so it runs last
-ranks = common._Ranks(critic_ranks=0, seconds=60, needs_group=True)
-count_workers()
+atexit.register(count_threads)  # registered first, so it runs last
+common._Ranks(critic_ranks=0, seconds=60, needs_group=True)
+count_threads()
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_the_group_of_all_ranks_ends_before_python_shuts_down():
     """A run ends with a collective of this group. If its worker lags into the shutdown, a finished run aborts."""
     done = tiny.run([sys.executable, "-c", THREADS_AT_EXIT], cwd=tiny.ROOT, check=True)
