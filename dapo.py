@@ -92,13 +92,232 @@ class Args(common.Args):
     overlong_factor: float = 1.0
     """The punishment at the limit (Eq. 13). 0 turns it off."""
     overlong_filter: bool = False
-    """Leave cut-off responses out of the loss (§3.4). The authors' best run did not."""
+    """Leave truncated responses out of the loss (§3.4). The authors' best run did not."""
     entropy_coef: float = 0.0
     """Weight of an entropy bonus (not in the paper)."""
     tis_cap: float | None = None
     """Weigh tokens by trainer's over sampler's probability, at most this; 2 is usual (not in the paper)."""
     preset: Literal["demo", "gpu", "original"] | None = None
     """Other defaults, from PRESETS below. Explicit flags win."""
+
+
+def group_advantages(rewards: Tensor, divide_by_std: bool) -> Tensor:
+    """A_i = (R_i − mean) / std within each group, for rewards [P, G] (Eq. 9)."""
+    advantages = rewards - rewards.mean(-1, keepdim=True)
+    if divide_by_std:
+        advantages = advantages / (rewards.std(-1, keepdim=True) + 1e-6)
+    # Equal rewards would leave a rounding error, blown up by a tiny std.
+    is_flat = rewards.amax(-1, keepdim=True) == rewards.amin(-1, keepdim=True)
+    return advantages.masked_fill(is_flat, 0)
+
+
+def clipped_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss [T], and whether the ε clip took its gradient away (§3.1, Eq. 10)."""
+    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    losses = torch.maximum(unclipped, clipped)
+    if dual_clip is not None:  # Deviation: the published run has this bound, and the paper does not.
+        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual_clip), losses)
+    return losses, clipped > unclipped
+
+
+def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> list[list[common.Response]]:
+    """Sample until a batch of groups is neither all right nor all wrong (§3.2). Length penalties play no part."""
+    drawn: list[list[common.Response]] = []
+    kept: list[list[common.Response]] = []
+    for _ in range(args.max_rounds):
+        drawn += sampler.rollout(round_size(args, run, len(kept), len(drawn)))
+        kept = [group for group in drawn if len({response.score for response in group}) > 1]  # Eq. 11
+        run.count("sampling/rounds", 1)
+        if len(kept) >= args.prompts_per_step:
+            break
+    log_rounds(args, run, kept, drawn)
+    return kept[: args.prompts_per_step]  # in the order drawn, so the cut does not favour short responses
+
+
+def overlong_penalty(lengths: Tensor, max_new_tokens: int, buffer: float, factor: float) -> Tensor:
+    """0 up to the buffer, then falling linearly to −factor at the limit [B] (§3.4, Eq. 13)."""
+    return -factor * (lengths - (max_new_tokens - buffer)).clamp(min=0) / buffer
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling [T], for a sampler whose probabilities differ from the trainer's."""
+    return (old_logprobs - sampler_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+
+
+def update_policy(
+    args: Args,
+    run: common.Run,
+    policy: common.Model,
+    batch: common.Batch,
+    rows: Tensor,
+    advantages: Tensor,
+    old_logprobs: Tensor | None,
+    needed: Tensor,
+) -> None:
+    """One optimizer step on the mini-batch `rows`."""
+    counted = rows[~batch.truncated[rows]] if args.overlong_filter else rows  # §3.4
+    weights = common.loss_weights(batch.lengths, counted, args.loss_agg, args.max_new_tokens)  # [B], Eq. 12
+    if args.legacy_accumulation:
+        weights = legacy_weights(batch.lengths, published_split(batch.prompt_lengths + batch.lengths, counted))
+    for micro in common.micro_batches(policy, batch, rows, needed):
+        logprobs, entropy = policy.logprobs(micro)  # [T]
+        old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
+        sampled = micro.select(batch.sampler_logprobs)
+        losses, is_clipped = clipped_loss(
+            logprobs,
+            old,
+            micro.repeat(advantages),
+            args.clip_low,
+            args.clip_high,
+            args.dual_clip,
+        )
+        if args.tis_cap:
+            losses = losses * importance_weights(old, sampled, args.tis_cap)
+        if args.entropy_coef:
+            losses = losses - args.entropy_coef * entropy
+        loss = micro.aggregate(losses, weights)
+        policy.backward(loss)
+        run.log("policy/entropy", entropy)
+        run.log("policy/clip_fraction", is_clipped)
+        if args.dual_clip:
+            beyond_bound = (logprobs - old).exp() > args.dual_clip
+            run.log("policy/dual_clip_fraction", beyond_bound & (micro.repeat(advantages) < 0))
+        run.log("policy/approx_kl", old - logprobs)
+        run.log("sampler/logprob_gap", (old - sampled).abs())
+    if policy.clip_grad_norm(args.max_grad_norm).isfinite():
+        policy.optimizer.step()
+    policy.zero_grad()
+
+
+def main(args: Args) -> None:
+    check_args(args)
+    run = common.Run(args)
+    sampler = common.Sampler(run)
+    adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True)
+    policy = common.load_policy(run, adamw)
+
+    for step in run.steps(sampler):
+        # 1. Sample and score. Every rank then holds the same batch.
+        with sampler.awake():
+            if args.dynamic_sampling:
+                groups = dynamic_sampling(args, run, sampler)
+            else:
+                groups = sampler.rollout(args.prompts_per_step)
+        check_batch_is_usable(args, run, groups)
+        batch = common.Batch(groups)
+
+        # 2. Rewards and advantages.
+        rewards = 2 * batch.scores - 1  # [B], Eq. 7
+        buffer = args.max_new_tokens / 5 if args.overlong_buffer is None else args.overlong_buffer
+        if buffer:
+            rewards += overlong_penalty(batch.lengths, args.max_new_tokens, buffer, args.overlong_factor)
+        advantages = group_advantages(rewards.view(-1, args.group_size), args.divide_by_std).flatten()  # [B]
+        run.log("train/reward", rewards)
+
+        # 3. Update.
+        order = published_order(len(batch), args.seed, step) if args.legacy_accumulation else torch.arange(len(batch))
+        minibatches = order.split(args.minibatch_size)
+        # With a single update, the old policy is the current one.
+        old_logprobs = common.predict(policy, batch) if len(minibatches) > 1 else None
+        # Only a guess, to save time. If the loss has a term that other responses add to, they are run too.
+        needed = (advantages != 0) & ~(batch.truncated & args.overlong_filter)  # [B]
+        lr_step = step - 1 if args.warmup_from_zero and args.warmup_steps else step
+        policy.set_lr(args.lr * min(1, lr_step / max(1, args.warmup_steps)))
+        for rows in minibatches:
+            update_policy(args, run, policy, batch, rows, advantages, old_logprobs, needed)
+
+        # 4. Evaluate, log and save.
+        run.end_step(sampler, batch)
+
+
+# ---- Dynamic sampling's bookkeeping ----
+
+
+def round_size(args: Args, run: common.Run, kept: int, drawn: int) -> int:
+    """Prompts for the next round. Deviation: what seems needed and 5% more, where the published run takes the most."""
+    most = 3 * args.prompts_per_step
+    kept_before, drawn_before = run.state.get("recent_groups", [1, 1])  # the first guess is that all will be kept
+    keep_rate = max((kept_before + kept) / (drawn_before + drawn), 1e-6)
+    return most if args.fixed_rounds else min(most, math.ceil(1.05 * (args.prompts_per_step - kept) / keep_rate))
+
+
+def log_rounds(
+    args: Args, run: common.Run, kept: list[list[common.Response]], drawn: list[list[common.Response]]
+) -> None:
+    """Log what a step's rounds cost, and remember the share kept. Each step counts half as much as the next."""
+    kept_before, drawn_before = run.state.get("recent_groups", [1, 1])
+    run.state["recent_groups"] = [(kept_before + len(kept)) / 2, (drawn_before + len(drawn)) / 2]
+    sampled, used = (
+        sum(len(x.ids) for group in part for x in group) for part in (drawn, kept[: args.prompts_per_step])
+    )
+    run.count("tokens/discarded", sampled - used)
+    run.log("sampling/kept", len(kept) / len(drawn))
+
+
+def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.Response]]) -> None:
+    """Deviation: where the published code raises an error, train on a short batch, or save and stop if it is empty."""
+    if not groups:
+        accuracy = run.mean("train/accuracy")
+        cause = "too easy; use harder ones" if accuracy > 0.5 else "too hard; use easier ones or more --max-new-tokens"
+        run.stop(
+            f"error: in {args.max_rounds} rounds no group had responses with different scores (accuracy "
+            f"{accuracy:.0%}). The problems are {cause}, or add --no-dynamic-sampling."
+        )
+    if len(groups) < args.prompts_per_step:
+        common.warn(f"--max-rounds gave {len(groups)} of {args.prompts_per_step} groups; training on a short batch")
+
+
+# ---- The published run's gradient accumulation, for --legacy-accumulation ----
+
+
+def published_order(responses: int, seed: int, step: int) -> Tensor:
+    """An order of the batch that scatters each group over ranks and mini-batches, as the published run's did."""
+    return torch.randperm(responses, generator=torch.Generator().manual_seed(seed * 10_007 + step))
+
+
+def published_split(tokens: Tensor, rows: Tensor, ranks: int = 16, budget: int = 180_224) -> list[Tensor]:
+    """The micro-batches that the published run would have made of a mini-batch; `tokens` [B] includes the prompts.
+
+    Its 128 GPUs, with sequence parallelism 8, were 16 ranks with room for 8 x 22,528 tokens each. A rank got equally
+    many responses, and cut them into as many even parts as the fullest rank needed.
+    """
+    shares = [share for share in rows.tensor_split(ranks) if len(share)]
+    parts = max((math.ceil(int(tokens[share].sum()) / budget) for share in shares), default=0)
+    return [share[part] for share in shares for part in common.deal(tokens[share].tolist(), parts) if part]
+
+
+def legacy_weights(lengths: Tensor, split: list[Tensor]) -> Tensor:
+    """Loss weights [B] for the mean of the token means of `split`, each counting by its share of the responses."""
+    weights = torch.zeros(len(lengths), dtype=torch.float64)
+    for rows in split:
+        weights[rows] = len(rows) / sum(map(len, split)) / int(lengths[rows].sum())
+    return weights
+
+
+# ---- Checks and presets ----
+
+
+def check_args(args: Args) -> None:
+    """Refuse impossible settings before anything loads."""
+    common.require_nonnegative(args, "lr warmup_steps weight_decay max_grad_norm entropy_coef tis_cap")
+    common.require_nonnegative(args, "clip_low clip_high overlong_buffer overlong_factor")
+    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
+    common.require(args.max_rounds > 0, "--max-rounds must be at least 1")
+    common.require(args.dual_clip is None or args.dual_clip > 1, "--dual-clip must be above 1, or None")
+    common.require((args.overlong_buffer or 0) <= args.max_new_tokens, "--overlong-buffer is over --max-new-tokens")
+    common.require(
+        args.loss_agg == "token-mean" or not args.legacy_accumulation,
+        "--legacy-accumulation is a form of --loss-agg token-mean; add --no-legacy-accumulation for another mode",
+    )
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -146,200 +365,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "long_prompts": "cut",
     },
 }
-
-
-def group_advantages(rewards: Tensor, divide_by_std: bool) -> Tensor:
-    """A_i = (R_i − mean) / std within each group, for rewards [P, G] (Eq. 9)."""
-    advantages = rewards - rewards.mean(-1, keepdim=True)
-    if divide_by_std:
-        advantages = advantages / (rewards.std(-1, keepdim=True) + 1e-6)
-    # Equal rewards would leave a rounding error, blown up by a tiny std.
-    is_flat = rewards.amax(-1, keepdim=True) == rewards.amin(-1, keepdim=True)
-    return advantages.masked_fill(is_flat, 0)
-
-
-def clipped_loss(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,
-    clip_low: float,
-    clip_high: float,
-    dual_clip: float | None,
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T], and whether the ε clip took its gradient away (§3.1, Eq. 10)."""
-    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
-    unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    losses = torch.maximum(unclipped, clipped)
-    if dual_clip is not None:  # Deviation: the published run has this bound, and the paper does not.
-        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual_clip), losses)
-    return losses, clipped > unclipped
-
-
-def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> list[list[common.Response]]:
-    """Up to a batch of groups whose scores differ (§3.2, Eq. 11). Length penalties play no part in that."""
-    kept: list[list[common.Response]] = []
-    tokens = 0
-    usable, seen = run.state.get("recent_groups", [1, 1])  # the first guess is that every group will be usable
-    for _ in range(args.max_rounds):
-        prompts = 3 * args.prompts_per_step
-        if not args.fixed_rounds:  # Deviation: ask for what seems needed and 5% more, so that less is thrown away.
-            missing, keep_rate = args.prompts_per_step - len(kept), max(usable / seen, 1e-6)
-            prompts = min(prompts, math.ceil(1.05 * missing / keep_rate))
-        groups = sampler.rollout(prompts)
-        varied = [group for group in groups if len({response.score for response in group}) > 1]
-        kept += varied
-        usable, seen = usable + len(varied), seen + prompts
-        tokens += sum(len(response.ids) for group in groups for response in group)
-        run.count("sampling/rounds", 1)
-        run.log("sampling/kept", torch.arange(prompts) < len(varied))
-        if len(kept) >= args.prompts_per_step:
-            break
-    run.state["recent_groups"] = [usable / 2, seen / 2]  # each step counts half as much as the next
-    kept = kept[: args.prompts_per_step]  # in the order drawn, so the cut does not favour short responses
-    run.count("tokens/discarded", tokens - sum(len(response.ids) for group in kept for response in group))
-    return kept
-
-
-def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.Response]]) -> None:
-    """Deviation: where the published code raises an error, train on a short batch, or save and stop if it is empty."""
-    if not groups:
-        accuracy = run.mean("train/accuracy")
-        cause = "too easy; use harder ones" if accuracy > 0.5 else "too hard; use easier ones or more --max-new-tokens"
-        run.stop(
-            f"error: in {args.max_rounds} rounds no group had responses with different scores (accuracy "
-            f"{accuracy:.0%}). The problems are {cause}, or add --no-dynamic-sampling."
-        )
-    if len(groups) < args.prompts_per_step:
-        common.warn(f"--max-rounds gave {len(groups)} of {args.prompts_per_step} groups; training on a short batch")
-
-
-def overlong_penalty(lengths: Tensor, max_new_tokens: int, buffer: float, factor: float) -> Tensor:
-    """0 up to the buffer, then falling linearly to −factor at the limit [B] (§3.4, Eq. 13)."""
-    return -factor * (lengths - (max_new_tokens - buffer)).clamp(min=0) / buffer
-
-
-def published_split(tokens: Tensor, rows: Tensor, ranks: int = 16, budget: int = 180_224) -> list[Tensor]:
-    """The micro-batches that the published run would have made of a mini-batch; `tokens` [B] includes the prompts.
-
-    Its 128 GPUs, with sequence parallelism 8, were 16 ranks with room for 8 x 22,528 tokens each. A rank got equally
-    many responses, and cut them into as many even parts as the fullest rank needed.
-    """
-    shares = [share for share in rows.tensor_split(ranks) if len(share)]
-    parts = max((math.ceil(int(tokens[share].sum()) / budget) for share in shares), default=0)
-    return [share[part] for share in shares for part in common.deal(tokens[share].tolist(), parts) if part]
-
-
-def legacy_weights(lengths: Tensor, split: list[Tensor]) -> Tensor:
-    """Loss weights [B] for the mean of the token means of `split`, each counting by its share of the responses."""
-    weights = torch.zeros(len(lengths), dtype=torch.float64)
-    for rows in split:
-        weights[rows] = len(rows) / sum(map(len, split)) / int(lengths[rows].sum())
-    return weights
-
-
-def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling [T], for a sampler whose probabilities differ from the trainer's."""
-    return (old_logprobs - sampler_logprobs).clamp(-20, 20).exp().clamp(max=cap)
-
-
-def update_policy(
-    args: Args,
-    run: common.Run,
-    policy: common.Model,
-    batch: common.Batch,
-    rows: Tensor,
-    advantages: Tensor,
-    old_logprobs: Tensor | None,
-    needed: Tensor,
-) -> None:
-    """One optimizer step on the mini-batch `rows`."""
-    counted = rows[~batch.truncated[rows]] if args.overlong_filter else rows  # §3.4
-    weights = common.loss_weights(batch.lengths, counted, args.loss_agg, args.max_new_tokens)  # [B], Eq. 12
-    if args.legacy_accumulation:
-        weights = legacy_weights(batch.lengths, published_split(batch.prompt_lengths + batch.lengths, counted))
-    for micro in common.micro_batches(policy, batch, rows[needed[rows]]):
-        logprobs, entropy = policy.logprobs(micro)  # [T]
-        old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
-        sampled = micro.select(batch.sampler_logprobs)
-        losses, is_clipped = clipped_loss(
-            logprobs,
-            old,
-            micro.repeat(advantages),
-            args.clip_low,
-            args.clip_high,
-            args.dual_clip,
-        )
-        if args.tis_cap:
-            losses = losses * importance_weights(old, sampled, args.tis_cap)
-        if args.entropy_coef:
-            losses = losses - args.entropy_coef * entropy
-        loss = micro.aggregate(losses, weights)
-        policy.backward(loss)
-        run.log("policy/entropy", entropy)
-        run.log("policy/clip_fraction", is_clipped)
-        if args.dual_clip:
-            beyond_bound = (logprobs - old).exp() > args.dual_clip
-            run.log("policy/dual_clip_fraction", beyond_bound & (micro.repeat(advantages) < 0))
-        run.log("policy/approx_kl", old - logprobs)
-        run.log("sampler/logprob_gap", (old - sampled).abs())
-    if policy.clip_grad_norm(args.max_grad_norm).isfinite():
-        policy.optimizer.step()
-    policy.zero_grad()
-
-
-def main(args: Args) -> None:
-    buffer = args.max_new_tokens / 5 if args.overlong_buffer is None else args.overlong_buffer
-    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
-    common.require(args.max_rounds > 0, "--max-rounds must be at least 1")
-    common.require(args.dual_clip is None or args.dual_clip > 1, "--dual-clip must be above 1, or None")
-    common.require(
-        not args.overlong_buffer or buffer <= args.max_new_tokens, "--overlong-buffer is over --max-new-tokens"
-    )
-    common.require(
-        args.loss_agg == "token-mean" or not args.legacy_accumulation,
-        "--legacy-accumulation is a form of --loss-agg token-mean; add --no-legacy-accumulation for another mode",
-    )
-    run = common.Run(args)
-    sampler = common.Sampler(run)
-    adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True)
-    policy = common.load_policy(run, adamw)
-
-    for step in run.steps(sampler):
-        # 1. Sample and score. Every rank then holds the same batch.
-        with sampler.awake():
-            if args.dynamic_sampling:
-                groups = dynamic_sampling(args, run, sampler)
-            else:
-                groups = sampler.rollout(args.prompts_per_step)
-        check_batch_is_usable(args, run, groups)
-        batch = common.Batch(groups)
-
-        # 2. Rewards and advantages.
-        rewards = 2 * batch.scores - 1  # [B], Eq. 7
-        if buffer:
-            rewards += overlong_penalty(batch.lengths, args.max_new_tokens, buffer, args.overlong_factor)
-        advantages = group_advantages(rewards.view(-1, args.group_size), args.divide_by_std).flatten()  # [B]
-        run.log("train/reward", rewards)
-
-        # 3. Update. A response whose every loss term is 0 counts in the denominators, but need not be run.
-        minibatches = torch.arange(len(batch)).split(args.minibatch_size)
-        if args.legacy_accumulation:  # the published run scattered each group over ranks and mini-batches
-            scattered = torch.randperm(len(batch), generator=torch.Generator().manual_seed(args.seed * 10_007 + step))
-            minibatches = scattered.split(args.minibatch_size)
-        needed = (advantages != 0) | bool(args.entropy_coef)  # [B]
-        if args.overlong_filter:
-            needed &= ~batch.truncated
-        needed[[int(rows[0]) for rows in minibatches]] = True  # one response per update, so that it has metrics
-        # With a single update, the old policy is the current one.
-        old_logprobs = common.predict(policy, batch, needed.nonzero()[:, 0]) if len(minibatches) > 1 else None
-        lr_step = step - 1 if args.warmup_from_zero and args.warmup_steps else step
-        policy.set_lr(args.lr * min(1, lr_step / max(1, args.warmup_steps)))
-        for rows in minibatches:
-            update_policy(args, run, policy, batch, rows, advantages, old_logprobs, needed)
-
-        # 4. Evaluate, log and save.
-        run.end_step(sampler, batch)
 
 
 if __name__ == "__main__":

@@ -78,44 +78,6 @@ class Args(common.Args):
     """Other defaults, from PRESETS below. Explicit flags win."""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {  # minutes on a CPU
-        "model": "SmolLM2-135M-Instruct",
-        "data": "word-problems:train",
-        "eval_data": ("word-problems:test",),
-        "reward": "last-number",
-        "eval_samples": 4,
-        "eval_problems": 40,
-        "eval_every": 100,
-        "save_every": 0,
-        "plot": True,
-        "max_prompt_tokens": 256,
-        "max_new_tokens": 24,
-        "lr": 3e-5,
-        "warmup_steps": 0,
-        "eval_top_p": 1.0,
-        "steps": 6,
-        "prompts_per_step": 4,
-        "group_size": 8,
-        "minibatch_size": 32,
-    },
-    "gpu": {  # one 80 GB card
-        "model": "Qwen2.5-1.5B",
-        "data": "openai/gsm8k:main:train",
-        "eval_data": ("openai/gsm8k:main:test",),
-        "eval_samples": 4,
-        "eval_every": 20,
-        "save_every": 20,
-        "max_prompt_tokens": 512,
-        "max_new_tokens": 1024,
-        "steps": 200,
-        "prompts_per_step": 32,
-        "group_size": 8,
-        "minibatch_size": 256,
-    },
-}
-
-
 def group_advantages(rewards: Tensor, divide_by_std: bool) -> Tensor:
     """A_i = (R_i − mean) / std within each group, for rewards [P, G] (§4.1.2)."""
     advantages = rewards - rewards.mean(-1, keepdim=True)
@@ -164,7 +126,7 @@ def update_policy(
 ) -> None:
     """One optimizer step on the mini-batch `rows`."""
     weights = common.loss_weights(batch.lengths, rows, args.loss_agg, args.max_new_tokens)  # [B]
-    for micro in common.micro_batches(policy, batch, rows[needed[rows]]):
+    for micro in common.micro_batches(policy, batch, rows, needed):
         logprobs, entropy = policy.logprobs(micro)  # [T]
         old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
         sampled = micro.select(batch.sampler_logprobs)
@@ -194,7 +156,7 @@ def update_policy(
 
 
 def main(args: Args) -> None:
-    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
+    check_args(args)
     run = common.Run(args, reference=args.kl_coef > 0)
     sampler = common.Sampler(run)
     adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True)
@@ -212,19 +174,67 @@ def main(args: Args) -> None:
         advantages = group_advantages(rewards.view(-1, args.group_size), args.divide_by_std).flatten()  # [B]
         run.log("train/reward", rewards)
 
-        # 3. Update. A response whose every loss term is 0 counts in the denominators, but need not be run.
+        # 3. Update.
         minibatches = torch.arange(len(batch)).split(args.minibatch_size)
-        needed = (advantages != 0) | bool(args.entropy_coef or args.kl_coef)  # [B]
-        needed[[int(rows[0]) for rows in minibatches]] = True  # one response per update, so that it has metrics
         # With a single update, the old policy is the current one.
-        old_logprobs = common.predict(policy, batch, needed.nonzero()[:, 0]) if len(minibatches) > 1 else None
+        old_logprobs = common.predict(policy, batch) if len(minibatches) > 1 else None
         ref_logprobs = common.predict(reference, batch) if reference else None
+        # Only a guess, to save time. If the loss has a term that other responses add to, they are run too.
+        needed = (advantages != 0) | bool(args.kl_coef)  # [B]
         policy.set_lr(args.lr * min(1, step / max(1, args.warmup_steps)))
         for rows in minibatches:
             update_policy(args, run, policy, batch, rows, advantages, old_logprobs, ref_logprobs, needed)
 
         # 4. Evaluate, log and save.
         run.end_step(sampler, batch)
+
+
+# ---- Checks and presets ----
+
+
+def check_args(args: Args) -> None:
+    """Refuse impossible settings before anything loads."""
+    common.require_nonnegative(args, "lr warmup_steps weight_decay max_grad_norm entropy_coef tis_cap")
+    common.require_nonnegative(args, "clip kl_coef")
+    common.require(args.group_size > 1, "--group-size must be at least 2, as advantages compare a group's responses")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {  # minutes on a CPU
+        "model": "SmolLM2-135M-Instruct",
+        "data": "word-problems:train",
+        "eval_data": ("word-problems:test",),
+        "reward": "last-number",
+        "eval_samples": 4,
+        "eval_problems": 40,
+        "eval_every": 100,
+        "save_every": 0,
+        "plot": True,
+        "max_prompt_tokens": 256,
+        "max_new_tokens": 24,
+        "lr": 3e-5,
+        "warmup_steps": 0,
+        "eval_top_p": 1.0,
+        "steps": 6,
+        "prompts_per_step": 4,
+        "group_size": 8,
+        "minibatch_size": 32,
+    },
+    "gpu": {  # one 80 GB card
+        "model": "Qwen2.5-1.5B",
+        "data": "openai/gsm8k:main:train",
+        "eval_data": ("openai/gsm8k:main:test",),
+        "eval_samples": 4,
+        "eval_every": 20,
+        "save_every": 20,
+        "max_prompt_tokens": 512,
+        "max_new_tokens": 1024,
+        "steps": 200,
+        "prompts_per_step": 32,
+        "group_size": 8,
+        "minibatch_size": 256,
+    },
+}
 
 
 if __name__ == "__main__":

@@ -102,45 +102,6 @@ class Args(common.Args):
     """Other defaults, from PRESETS below. Explicit flags win."""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {  # minutes on a CPU
-        "model": "SmolLM2-135M-Instruct",
-        "data": "word-problems:train",
-        "eval_data": ("word-problems:test",),
-        "reward": "last-number",
-        "eval_samples": 4,
-        "eval_problems": 40,
-        "eval_every": 100,
-        "save_every": 0,
-        "plot": True,
-        "max_prompt_tokens": 256,
-        "max_new_tokens": 24,
-        "lr": 3e-5,
-        "warmup_steps": 0,
-        "eval_top_p": 1.0,
-        "steps": 8,
-        "prompts_per_step": 8,
-        "group_size": 4,
-        "minibatch_size": 32,
-        "critic_lr": 5e-5,
-    },
-    "gpu": {  # one 80 GB card
-        "model": "Qwen2.5-1.5B",
-        "data": "openai/gsm8k:main:train",
-        "eval_data": ("openai/gsm8k:main:test",),
-        "eval_samples": 4,
-        "eval_every": 20,
-        "save_every": 20,
-        "max_prompt_tokens": 512,
-        "max_new_tokens": 1024,
-        "steps": 200,
-        "prompts_per_step": 256,
-        "minibatch_size": 64,
-        "critic_lr": 1e-5,
-    },
-}
-
-
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
     """An estimate of KL(policy ‖ reference) per token [N]. k3 is capped at 10, as in verl."""
     log_ratio = logprobs - ref_logprobs
@@ -252,14 +213,7 @@ def update_policy(
 
 
 def main(args: Args) -> None:
-    common.require(args.epochs > 0, "--epochs must be at least 1")
-    common.require(max(args.gamma, args.lam) <= 1, "--gamma and --lam must be at most 1")
-    if args.kl_target is not None:
-        common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
-        responses = args.prompts_per_step * args.group_size
-        common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
-    if args.steps <= args.critic_warmup_steps:
-        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
+    check_args(args)
     critic_model = args.critic_model or args.model
     run = common.Run(args, reference=args.kl_coef > 0, critic=critic_model, critic_ranks=args.critic_ranks)
     sampler = common.Sampler(run)
@@ -315,6 +269,64 @@ def main(args: Args) -> None:
 
         # 5. Evaluate, log and save.
         run.end_step(sampler, batch)
+
+
+# ---- Checks and presets ----
+
+
+def check_args(args: Args) -> None:
+    """Refuse impossible settings before anything loads."""
+    common.require_nonnegative(args, "lr warmup_steps weight_decay max_grad_norm entropy_coef tis_cap")
+    common.require_nonnegative(args, "critic_lr critic_warmup_steps critic_ranks value_clip gamma lam")
+    common.require_nonnegative(args, "kl_coef kl_target kl_horizon")
+    common.require_nonnegative(args, "clip")
+    common.require(args.epochs > 0, "--epochs must be at least 1")
+    common.require(max(args.gamma, args.lam) <= 1, "--gamma and --lam must be at most 1")
+    if args.kl_target is not None:
+        common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
+        responses = args.prompts_per_step * args.group_size
+        common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
+    if args.steps <= args.critic_warmup_steps:
+        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {  # minutes on a CPU
+        "model": "SmolLM2-135M-Instruct",
+        "data": "word-problems:train",
+        "eval_data": ("word-problems:test",),
+        "reward": "last-number",
+        "eval_samples": 4,
+        "eval_problems": 40,
+        "eval_every": 100,
+        "save_every": 0,
+        "plot": True,
+        "max_prompt_tokens": 256,
+        "max_new_tokens": 24,
+        "lr": 3e-5,
+        "warmup_steps": 0,
+        "eval_top_p": 1.0,
+        "steps": 8,
+        "prompts_per_step": 8,
+        "group_size": 4,
+        "minibatch_size": 32,
+        "critic_lr": 5e-5,
+    },
+    "gpu": {  # one 80 GB card
+        "model": "Qwen2.5-1.5B",
+        "data": "openai/gsm8k:main:train",
+        "eval_data": ("openai/gsm8k:main:test",),
+        "eval_samples": 4,
+        "eval_every": 20,
+        "save_every": 20,
+        "max_prompt_tokens": 512,
+        "max_new_tokens": 1024,
+        "steps": 200,
+        "prompts_per_step": 256,
+        "minibatch_size": 64,
+        "critic_lr": 1e-5,
+    },
+}
 
 
 if __name__ == "__main__":

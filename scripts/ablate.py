@@ -22,11 +22,11 @@ import tyro
 from matplotlib.figure import Figure
 
 import chain_task
-import run_folder
+from plain_rlvr import run_folder
 
 _ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(_ROOT))
-import common  # noqa: E402
+sys.path.insert(0, str(_ROOT))
+import common
 
 _SMALL_TASK_FLAGS = {
     "both": "--prompts-per-step 8 --group-size 8 --minibatch-size 16 --max-prompt-tokens 16 --max-new-tokens 28 "

@@ -33,15 +33,13 @@ import torch.nn.functional as F
 import transformers
 import tyro
 
-import model_files
 import prepare
-import run_folder
-import torch_sampler
+from plain_rlvr import devices, model_files, run_folder, torch_engine
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-import grpo  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import grpo
 
-_ON_GPU = torch.cuda.is_available()
+_ON_GPU = bool(devices.gpu_count())
 _DEVICE, _DTYPE = ("cuda", torch.bfloat16) if _ON_GPU else ("cpu", torch.float32)
 _REWARD_FILE = "import zlib\ndef score(response, answer):\n    return zlib.crc32(response.encode()) / 2**32\n"
 
@@ -222,10 +220,10 @@ def _sample(args: Args, work: _Work, ours: bool) -> _Steps:
     for step in range(args.steps):
         began = _clock()
         if ours:
-            lm = torch_sampler.sampling_model(model, dict(model.named_parameters()), shares_prompts=True)
-            settings = torch_sampler.Settings(max_new_tokens=work.new_tokens, stop_ids=stop_ids)
+            lm = torch_engine.sampling_model(model, dict(model.named_parameters()), shares_prompts=True)
+            settings = torch_engine.Settings(max_new_tokens=work.new_tokens, stop_ids=stop_ids)
             seeds = range(step * len(prompts), (step + 1) * len(prompts))
-            tokens = sum(len(ids) for ids, _ in torch_sampler.generate(lm, prompts, seeds, settings))
+            tokens = sum(len(ids) for ids, _ in torch_engine.generate(lm, prompts, seeds, settings))
         else:
             inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(_DEVICE)
             options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
@@ -259,7 +257,7 @@ def _matrix_rate() -> float:
     """The best rate of any matrix product tried, in operations per second."""
     products: list[Callable[..., Any]] = [F.linear]
     if not _ON_GPU and torch.backends.mkldnn.is_available():
-        products.append(lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
+        products.append(lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))  # noqa: SLF001
     rates = []
     for size in (4096, 8192) if _ON_GPU else (768, 1536):
         matrix = torch.randn(size, size, device=_DEVICE, dtype=_DTYPE)

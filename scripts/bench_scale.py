@@ -3,6 +3,7 @@
 python scripts/bench_scale.py gae|long-response|batch
 """
 
+import functools
 import itertools
 import sys
 import threading
@@ -17,13 +18,16 @@ import psutil
 import torch
 import transformers
 
-import score
+from plain_rlvr import forward, packing
+from plain_rlvr.ranks import Ranks
+from plain_rlvr.reward_worker import Result
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-import common  # noqa: E402
-import dapo  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import common
+import dapo
 
 _LIMIT = 20_480
+_PROMPTS = 512
 
 
 @contextmanager
@@ -61,9 +65,9 @@ def long_response() -> None:
     """Log-probs, entropy and the backward pass of both, for one full-length response and Qwen's vocabulary."""
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.Qwen2Config(vocab_size=152_064, num_hidden_layers=1, **shape)
-    network = common._Network(transformers.AutoModelForCausalLM.from_config(config), None, 1.0, torch.float32)
+    network = forward.Network(transformers.AutoModelForCausalLM.from_config(config), None, 1.0, torch.float32)
     network.use_fast_paths(shares_prompts=True, chunks_logits=True)
-    row = common._Row([(torch.arange(200), [torch.randint(config.vocab_size, (_LIMIT,))])], torch.device("cpu"))
+    row = packing.PackedRow([(torch.arange(200), [torch.randint(config.vocab_size, (_LIMIT,))])], torch.device("cpu"))
     with _measured(f"{_LIMIT} tokens (whole logits take {4 * _LIMIT * config.vocab_size / 1e9:.1f} GB)"):
         logprobs, entropy = network(row)
         (logprobs.mean() + entropy.mean()).backward()
@@ -72,15 +76,15 @@ def long_response() -> None:
 def batch() -> None:
     """One rank's work on 512 x 16 responses of 4,000 tokens on average, without the time on the network."""
     rng = np.random.default_rng(0)
-    lengths = rng.lognormal(0, 0.5, (512, 1)) * rng.lognormal(0, 0.4, (512, 16))  # alike within a group
+    lengths = rng.lognormal(0, 0.5, (_PROMPTS, 1)) * rng.lognormal(0, 0.4, (_PROMPTS, 16))  # alike within a group
     lengths = (lengths * 4000 / lengths.mean()).clip(1, _LIMIT).astype(int).flatten()
-    results = [score.Result(float(rng.random() < 0.4), "ok", "1") for _ in lengths]
+    results = [Result(float(rng.random() < 0.4), "ok", "1") for _ in lengths]
     tokens = np.ones(_LIMIT, np.int32), np.ones(_LIMIT, np.float32)
     samples = {row: (tokens[0][:length], tokens[1][:length]) for row, length in enumerate(lengths)}
-    prompts = [torch.arange(150) for _ in range(512)]
+    prompts = [torch.arange(150) for _ in range(_PROMPTS)]
     with _measured("in all"):
         with _measured("gather"):
-            gathered = common._gather_samples(common._Ranks(0, 60, needs_group=False), samples, results)
+            gathered = Ranks(0, 60, needs_group=False).gather_samples(samples, results)
             responses = [
                 common.Response(None, prompts[row // 16], ids, logprobs, False, result)  # type: ignore[arg-type]
                 for row, (ids, logprobs, result) in enumerate(gathered)
@@ -89,18 +93,18 @@ def batch() -> None:
             groups = itertools.cycle(responses[start : start + 16] for start in range(0, len(responses), 16))
             sampler = SimpleNamespace(rollout=lambda count: list(itertools.islice(groups, count)))
             run = SimpleNamespace(state={}, log=lambda *_: None, count=lambda *_: None)
-            whole = common.Batch(dapo.dynamic_sampling(dapo.Args(), run, sampler))  # type: ignore[arg-type]
+            whole = common.Batch(dapo.dynamic_sampling(dapo.Args(prompts_per_step=_PROMPTS), run, sampler))  # type: ignore[arg-type]
             dapo.group_advantages(whole.scores.view(-1, 16), divide_by_std=True)
         with _measured("GAE and whitening"):
             common.whiten(common.gae(whole.sampler_logprobs, whole.sampler_logprobs, whole.lengths, 1.0, 0.95))
         with _measured("deal the batch and its 16 mini-batches to 128 ranks"):
             parts = [torch.arange(len(whole)), *torch.arange(len(whole)).split(512)]
-            deals = [common._deal_to_ranks(whole, rows.tolist(), 128) for rows in parts]
+            deals = [packing.partition(whole.responses, rows.tolist(), 128) for rows in parts]
     # No deal can make the heaviest rank lighter than the longest response.
-    spreads = []
+    spreads, tokens_of = [], functools.partial(packing.token_count, whole.responses)
     for shares in deals:
-        loads = [whole._tokens(share) for share in shares]
-        spreads.append((max(loads) / min(loads) - 1, max(map(whole._tokens, zip(sum(shares, [])))) / np.mean(loads)))
+        loads = [tokens_of(share) for share in shares]
+        spreads.append((max(loads) / min(loads) - 1, max(map(tokens_of, zip(sum(shares, [])))) / np.mean(loads)))
     even = [spread for spread, longest in spreads if longest <= 1]
     print(f"heaviest over lightest rank: at most {max(even):.1%} in the {len(even)} deals whose lengths allow it")
     print(f"in the other {len(spreads) - len(even)}, one response is longer than a rank's mean load")

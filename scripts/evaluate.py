@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import tyro
 
-import run_folder
+from plain_rlvr import report, run_folder
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-import common  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import common
 
 
 @dataclass(kw_only=True)
@@ -32,9 +32,13 @@ class Args:
     samples: int | None = None
     """Responses per problem, k. By default 8."""
     problems: int | None = None
-    """Use only the first so many problems of each set."""
+    """Use only the first so many problems of each set. By default all, even if the run used fewer."""
     reward: str | None = None
     """The verifier, as in training. By default math."""
+    reward_timeout: float | None = None
+    """Seconds that the verifier may spend on one response."""
+    reward_workers: int | None = None
+    """Verifier processes per rank."""
     instruction: str | None = None
     """Text added to each bare question."""
     prompt_key: str | None = None
@@ -43,6 +47,8 @@ class Args:
     """The column with the reference answer."""
     max_prompt_tokens: int | None = None
     """By default 1,024."""
+    long_prompts: Literal["drop", "cut"] | None = None
+    """Leave out longer prompts, which is the default, or cut them from the left."""
     max_new_tokens: int | None = None
     """By default 1,024."""
     temperature: float | None = None
@@ -51,6 +57,8 @@ class Args:
     """By default 1."""
     seed: int | None = None
     """By default 0."""
+    compute_dtype: Literal["auto", "float32", "bfloat16"] | None = None
+    """Precision of the arithmetic. By default bfloat16 on a GPU."""
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """What samples: auto is vLLM on CUDA and the torch sampler elsewhere."""
     nproc: int | None = None
@@ -62,13 +70,17 @@ _DEFAULTS: dict[str, Any] = {
     "eval_samples": 8,
     "eval_top_p": 1.0,
     "reward": "math",
+    "reward_timeout": None,
+    "reward_workers": None,
     "instruction": None,
     "prompt_key": None,
     "answer_key": None,
     "max_prompt_tokens": 1024,
+    "long_prompts": "drop",
     "max_new_tokens": 1024,
     "temperature": 1.0,
     "seed": 0,
+    "compute_dtype": "auto",
 }
 _OWN_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top_p"}
 
@@ -116,7 +128,7 @@ def main(args: common.Args) -> None:
                 file.writelines(json.dumps({"set": name, "problem": index, **sampler.record(x)}) + "\n" for x in group)
             metrics = common.evaluation_metrics(groups)
             results[name] = {key: None if math.isnan(value) else value for key, value in metrics.items()}
-            common.say(f"{name}: {run_folder.describe_evaluation(results[name])}")
+            common.say(f"{name}: {report.describe_evaluation(results[name])}")
     if writes:
         settings = {name: getattr(args, name) for name in ["model", "eval_problems", *_DEFAULTS]}
         (out / "results.json").write_text(json.dumps({"settings": settings, "results": results}, indent=2) + "\n")

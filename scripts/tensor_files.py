@@ -1,124 +1,13 @@
-"""Weights and optimizer state as safetensors files that do not depend on the number of ranks.
+"""List the tensors in a folder: python scripts/tensor_files.py RUN/checkpoints/step_10"""
 
-Files hold whole tensors under their names, and reading one runs no code. To list the tensors in a folder:
-
-    python scripts/tensor_files.py RUN/checkpoints/step_10
-"""
-
-import json
 import sys
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-
-import run_folder
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """The rows that this rank holds: all of them, unless FSDP2 has sharded the tensor."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All rows. Under FSDP2 this is a collective: all ranks must ask for the same tensors in the same order."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-
-
-def save(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, file_bytes: float = 2**31) -> dict[str, str]:
-    """Write tensors in the Hugging Face layout, and return the checksums of the files that this rank wrote.
-
-    All ranks of the default group go through the same tensors. They take turns to keep one file's worth, and then
-    write at the same time, so no rank holds more than one file.
-    """
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    written: list[Path] = []
-    index: dict[str, str] = {}
-    kept: dict[str, Tensor] = {}
-
-    def flush(name: str | None = None) -> None:
-        if kept:
-            written.append(folder / (name or index[next(iter(kept))]))
-            try:
-                save_file(kept, written[-1], metadata={"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
-            kept.clear()
-
-    number = size = total_size = 0
-    for name, tensor in tensors:
-        if size >= file_bytes:
-            number, size = number + 1, 0
-            if number % ranks == 0:
-                flush()
-        tensor = whole(tensor)
-        if number % ranks == rank:
-            kept[name] = tensor.cpu().contiguous()
-        index[name] = f"{stem}-{number:05}.safetensors"
-        size, total_size = size + tensor.nbytes, total_size + tensor.nbytes
-    flush(None if number else f"{stem}.safetensors")
-    if number and rank == 0:
-        written.append(folder / f"{stem}.safetensors.index.json")
-        written[-1].write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": index}, indent=2))
-    return {path.name: run_folder.seal(path) for path in written}
-
-
-def training_state(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
-    """Each trained weight as NAME, followed by its optimizer state as NAME:KEY."""
-    for name, weight in weights.items():
-        yield name, weight
-        for key, value in optimizer.state.get(weight, {}).items():
-            yield f"{name}:{key}", torch.as_tensor(value)
-
-
-def load_training_state(
-    folder: Path, stem: str, weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer
-) -> None:
-    """Read what `training_state` gave back into place. Each rank reads only the rows that it holds."""
-    saved = _open_tensors(sorted(folder.glob(f"{stem}*.safetensors")))
-    shapes = {name: file.get_slice(name).get_shape() for name, file in saved.items()}
-    wanted = {name: list(weight.shape) for name, weight in weights.items()}
-    if wanted != {name: shape for name, shape in shapes.items() if ":" not in name}:
-        raise SystemExit(
-            f"error: the {stem} in {folder} has other weights than this run's; "
-            "restore its --model and --lora-rank, or choose another --out"
-        )
-    for name, file in saved.items():
-        weight_name, _, key = name.partition(":")
-        weight = weights[weight_name]
-        if not key:
-            _read_rows(file, name, weight)
-        elif shapes[name] == wanted[weight_name]:
-            optimizer.state[weight][key] = torch.zeros_like(weight)
-            _read_rows(file, name, optimizer.state[weight][key])
-        else:
-            optimizer.state[weight][key] = file.get_tensor(name).clone()
-    optimizer.load_state_dict(optimizer.state_dict())  # puts step counters on the device where the optimizer wants them
-
-
-def _open_tensors(paths: Iterable[Path]) -> dict[str, Any]:
-    """Each tensor's name, and the open file that holds it."""
-    files = [safe_open(path, "pt") for path in paths]
-    return {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
-
-
-def _read_rows(file: Any, name: str, tensor: Tensor) -> None:
-    own, first = local_part(tensor), 0
-    if isinstance(tensor, DTensor):  # FSDP2 cuts the first dimension as torch.chunk does
-        first = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
-    if own.numel():
-        own.copy_(file.get_slice(name)[first : first + len(own)] if own.dim() else file.get_tensor(name))
-
+from plain_rlvr.tensor_files import open_tensors
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or not Path(sys.argv[1]).is_dir():
         raise SystemExit("usage: python scripts/tensor_files.py FOLDER")
     for path in sorted(Path(sys.argv[1]).glob("*.safetensors")):
-        for tensor_name, opened in _open_tensors([path]).items():
+        for tensor_name, opened in open_tensors([path]).items():
             print(path.name, tensor_name, opened.get_slice(tensor_name).get_shape(), sep="\t")

@@ -14,8 +14,8 @@ import torch  # noqa: E402
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook  # noqa: E402
 
 import common  # noqa: E402
-import relaunch  # noqa: E402
 import tiny  # noqa: E402
+from plain_rlvr.launch import as_rank  # noqa: E402
 
 
 def run_job(script, out, flags, pause=0.0):
@@ -26,7 +26,7 @@ def run_job(script, out, flags, pause=0.0):
         began = time.time()
         time.sleep(pause)
         backward(model, loss)
-        trace.append((model._name, model._setup._step + 1, began, time.time()))
+        trace.append((model.name, len(record["batches"]), began, time.time()))
 
     def counting_wrap(model):
         wrap(model)
@@ -57,6 +57,6 @@ def result(out, rank=0):
 
 
 if __name__ == "__main__":
-    with relaunch.as_rank():
+    with as_rank():
         for job in json.loads(Path(sys.argv[1]).read_text()):
             run_job(*job)

@@ -104,7 +104,7 @@ VAPO = WITH_CRITIC | {  # VAPO §4
 }
 
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("scripts/*.py")])
+SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py")])
 OTHER_PROGRAMS_FLAGS = {
     "--help",
     *("--collect-only", "--durations"),  # pytest

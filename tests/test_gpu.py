@@ -43,7 +43,7 @@ def test_bf16_logprobs_and_gradients_are_close_to_the_stock_model_in_fp32():
     expected.sum().backward()
     assert 0 < (common.predict(policy, common.Batch([group])) - expected.cpu()).abs().mean() < 0.05
     update(policy, common.Batch([group]))
-    ours, theirs = (torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (policy._network, stock))
+    ours, theirs = (torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (policy.network, stock))
     assert ours.dtype == torch.float32 and torch.cosine_similarity(ours, theirs, dim=0) > 0.99
 
 
@@ -64,7 +64,7 @@ def test_the_plan_bounds_the_measured_peak(checkpointing):
         policy.optimizer.step()
         policy.zero_grad()
     peak = torch.cuda.max_memory_allocated()
-    assert peak <= setup._plan.training_bytes <= 1.5 * peak + 4 * 2**30  # the plan's fixed allowances
+    assert peak <= setup.plan.training_bytes <= 1.5 * peak + 4 * 2**30  # the plan's fixed allowances
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 8 --offload True", "--parallel fsdp --offload True"])

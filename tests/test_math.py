@@ -11,6 +11,7 @@ import dapo
 import grpo
 import tiny
 import vapo
+from plain_rlvr import packing
 
 
 def slow_gae(rewards, values, gamma, lam):
@@ -98,7 +99,7 @@ def test_whitening_and_explained_variance_at_their_edges():
 def test_a_paper_sized_minibatch_is_dealt_evenly_to_128_ranks():
     lengths = np.random.default_rng(0).integers(500, 7500, (32, 16))
     batch = common.Batch([tiny.group([0] * 150, [torch.zeros(n) for n in group]) for group in lengths])
-    shares = common._deal_to_ranks(batch, list(range(512)), 128)
+    shares = packing.partition(batch.responses, list(range(512)), 128)
     assert sorted(sum(shares, [])) == list(range(512))
     loads = [lengths.flatten()[share].sum() + 150 * len({row // 16 for row in share}) for share in shares]
     assert max(loads) <= 1.05 * min(loads)
@@ -106,7 +107,7 @@ def test_a_paper_sized_minibatch_is_dealt_evenly_to_128_ranks():
 
 def test_groups_stay_whole_where_that_is_even():
     batch = common.Batch([tiny.group([0] * 50, [[3] * 10] * 4) for _ in range(4)])
-    for share in common._deal_to_ranks(batch, list(range(16)), 2):
+    for share in packing.partition(batch.responses, list(range(16)), 2):
         assert len(share) == 8 and len({row // 4 for row in share}) == 2
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import common
-import model_files
 import tiny
+from plain_rlvr import model_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
 

@@ -10,7 +10,8 @@ import transformers
 
 import common
 import tiny
-import torch_sampler
+from plain_rlvr import torch_engine
+from plain_rlvr.logprobs import ChunkedLogprobs
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -50,7 +51,7 @@ def test_logprobs_entropy_and_gradients_match_the_stock_model(tmp_path, capsys, 
     factors = torch.randn(expected.shape)
     (expected * factors).sum().backward()
 
-    layer = next(m for m in policy._network.modules() if isinstance(m, transformers.GradientCheckpointingLayer))
+    layer = next(m for m in policy.network.modules() if isinstance(m, transformers.GradientCheckpointingLayer))
     calls, found = [], []
     next(layer.children()).register_forward_pre_hook(lambda *_: calls.append(1))
     for micro in common.micro_batches(policy, scripted_batch(), torch.arange(5)):
@@ -60,7 +61,7 @@ def test_logprobs_entropy_and_gradients_match_the_stock_model(tmp_path, capsys, 
     assert len(calls) == len(found) * (1 + checkpointing)
     torch.testing.assert_close(torch.cat(found, dim=1), expected, rtol=0, atol=1e-5)
     for key, weight in stock.named_parameters():
-        torch.testing.assert_close(policy._network.lm.get_parameter(key).grad, weight.grad, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(policy.network.lm.get_parameter(key).grad, weight.grad, rtol=1e-3, atol=1e-4)
 
 
 def test_many_chunks_match_whole_logits_and_keep_none_of_them():
@@ -68,9 +69,9 @@ def test_many_chunks_match_whole_logits_and_keep_none_of_them():
     size = 2**15 + 7
     hidden, head = torch.randn(300, 4, requires_grad=True), torch.randn(size, 4, requires_grad=True)
     targets, saved = torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (298,))]), []
-    assert len(list(common._ChunkedLogprobs.chunks(hidden, head, targets, 1.0))) > 2
+    assert len(list(ChunkedLogprobs.chunks(hidden, head, targets, 1.0))) > 2
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        logprobs, entropy = common._ChunkedLogprobs.apply(hidden, head, targets, 1.3)
+        logprobs, entropy = ChunkedLogprobs.apply(hidden, head, targets, 1.3)
     assert sum(saved) < 300 * size / 50
     whole = (hidden.double() @ head.double().T / 1.3).log_softmax(-1)
     expected = torch.stack([whole[range(300), targets], -(whole.exp() * whole).sum(-1)]).float()
@@ -84,7 +85,7 @@ def test_many_chunks_match_whole_logits_and_keep_none_of_them():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_tokens_give_the_head_a_gradient_of_zeros(dtype):
     hidden, head = (torch.ones(rows, 4, dtype=dtype, requires_grad=True) for rows in (0, 50))
-    common._ChunkedLogprobs.apply(hidden, head, torch.arange(0), 1.0)[0].sum().backward()
+    ChunkedLogprobs.apply(hidden, head, torch.arange(0), 1.0)[0].sum().backward()
     assert head.grad.dtype == dtype and not head.grad.any()
 
 
@@ -101,7 +102,7 @@ def test_a_long_response_needs_no_mask_and_matches_the_stock_model(tmp_path, mon
     assert masks == [None] * 4
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     for key, weight in stock.named_parameters():
-        torch.testing.assert_close(policy._network.lm.get_parameter(key).grad, weight.grad, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(policy.network.lm.get_parameter(key).grad, weight.grad, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ def test_the_samplers_logprobs_are_the_stock_models(tmp_path, name, temperature)
 
 def sampling_model(files):
     stock = transformers.AutoModelForCausalLM.from_pretrained(files / "model")
-    return stock, torch_sampler.sampling_model(stock, dict(stock.named_parameters()), shares_prompts=True)
+    return stock, torch_engine.sampling_model(stock, dict(stock.named_parameters()), shares_prompts=True)
 
 
 def test_samples_do_not_depend_on_their_wave(files):
@@ -167,9 +168,9 @@ def test_samples_do_not_depend_on_their_wave(files):
     prompts = [prompt for prompt in (torch.tensor([0, 4]), torch.tensor([0, 5, 6, 7])) for _ in range(6)]
     samples, waves = [], []
     for budget in (2**30, 10_000, 1):
-        settings = torch_sampler.Settings(max_new_tokens=12, stop_ids=[1], cache_bytes=budget)
-        waves.append(len(list(torch_sampler._waves(lm.config, prompts, settings))))
-        samples.append([ids.tolist() for ids, _ in torch_sampler.generate(lm, prompts, range(12), settings)])
+        settings = torch_engine.Settings(max_new_tokens=12, stop_ids=[1], cache_bytes=budget)
+        waves.append(len(list(torch_engine._waves(lm.config, prompts, settings))))
+        samples.append([ids.tolist() for ids, _ in torch_engine.generate(lm, prompts, range(12), settings)])
     assert waves[0] == 1 < waves[1] < waves[2] == 12
     assert samples[0] == samples[1] == samples[2]
 
@@ -178,7 +179,7 @@ def test_samples_do_not_depend_on_their_wave(files):
 def test_draws_follow_the_softmax_or_its_nucleus(top_p):
     probs = torch.tensor([0.05, 0.4, 0.0, 0.1, 0.25, 0.15, 0.05])
     expected = probs if top_p == 1 else torch.tensor([0, 0.4, 0, 0, 0.25, 0.15, 0]) / 0.8
-    tokens = torch_sampler._draw(probs.log().expand(8000, -1), top_p, [np.random.default_rng(0)] * 8000)
+    tokens = torch_engine._draw(probs.log().expand(8000, -1), top_p, [np.random.default_rng(0)] * 8000)
     found = tokens.bincount(minlength=7) / 8000
     torch.testing.assert_close(found, expected, rtol=0, atol=0.02)
     assert not found[expected == 0].any()
@@ -188,6 +189,7 @@ def test_only_stop_ids_are_taken_from_the_generation_config(tmp_path):
     setup, stock = load(tmp_path, "llama", "--group-size 2000 --max-new-tokens 1 --minibatch-size 2000")
     config = transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=[2, 9])
     config.save_pretrained(setup.args.model)
+    setup = common.Setup(setup.args)
     sampler = common.Sampler(setup)
     common.load_policy(setup, None)
     with sampler.awake():
@@ -205,8 +207,8 @@ def test_lora_leaves_the_base_alone_and_is_its_own_reference(tmp_path, name):
     setup, stock = load(tmp_path, name, "--lora-rank 2")
     sampler, policy = common.Sampler(setup), common.load_policy(setup, torch.optim.AdamW)
     reference = common.load_reference(setup)
-    assert reference._network is policy._network
-    for weight in policy._trained().values():
+    assert reference.network is policy.network
+    for weight in policy.trained_weights().values():
         weight.data.normal_(std=0.2)
     for _ in range(100):
         sampler._engine.wake(policy)
@@ -216,5 +218,5 @@ def test_lora_leaves_the_base_alone_and_is_its_own_reference(tmp_path, name):
     torch.testing.assert_close(common.predict(reference, batch), torch.cat(base), rtol=0, atol=1e-5)
     torch.testing.assert_close(common.predict(policy, batch), batch.sampler_logprobs, rtol=0, atol=1e-4)
     assert (batch.sampler_logprobs - torch.cat(base)).abs().mean() > 0.05
-    frozen = {key.replace(".base_layer", ""): x for key, x in policy._network.lm.named_parameters()}
+    frozen = {key.replace(".base_layer", ""): x for key, x in policy.network.lm.named_parameters()}
     assert all(frozen[key].equal(weight) for key, weight in stock.named_parameters())

@@ -3,12 +3,14 @@
 import copy
 import statistics
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import common
 import tiny
+from plain_rlvr.torch_engine import TorchEngine
 from test_math import slow_gae
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -23,9 +25,24 @@ def aggregate(token_losses, mode, limit=10):
     return sum(sums) / len(sums) / (limit if mode.endswith("norm") else 1)
 
 
-def surrogate(logprobs, old, advantage, low, high):
+def surrogate(args, response, logprobs, old, advantage, high):
+    """The clipped objective, with the dual clip and truncated importance sampling where a run has them."""
     ratio = (logprobs - old).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+    objective = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1 + high) * advantage)
+    if getattr(args, "dual_clip", None) and advantage < 0:
+        objective = objective.clamp(min=args.dual_clip * advantage)
+    return -objective * ((old - response.sampler_logprobs).exp().clamp(max=args.tis_cap) if args.tis_cap else 1)
+
+
+@pytest.fixture(autouse=True)
+def inexact_sampler(monkeypatch):
+    """The sampler's log-probs are off, as in bf16, so that importance weights fall on both sides of their cap."""
+    generate, rng = TorchEngine.generate, np.random.default_rng(0)
+
+    def noisy(*given):
+        return [(ids, logprobs + rng.normal(0, 0.3, len(ids))) for ids, logprobs in generate(*given)]
+
+    monkeypatch.setattr(TorchEngine, "generate", noisy)
 
 
 def forward(model, response):
@@ -56,13 +73,15 @@ def normalised(rewards, divide_by_std=True):
     [
         *[("grpo", f"--loss-agg {mode} --entropy-coef 0.05 --kl-coef 0.5") for mode in tiny.MODES],
         ("grpo", "--no-divide-by-std --loss-agg seq-mean-token-sum-norm --kl-coef 0"),
+        ("grpo", "--tis-cap 1.2"),
         ("dapo", ""),
+        ("dapo", "--dual-clip 1.1"),
         ("dapo", "--no-dynamic-sampling --overlong-filter --overlong-buffer 6 --micro-batch-tokens 1"),
-        ("dapo", "--entropy-coef 0.05 --loss-agg seq-mean-token-sum --tis-cap 0.5"),
+        ("dapo", "--entropy-coef 0.05 --loss-agg seq-mean-token-sum --tis-cap 1.2"),
     ],
 )
 def test_group_methods(tmp_path, script, flags):
-    flags += " --prompts-per-step 4 --minibatch-size 8 --lr 3e-2 --warmup-steps 2"
+    flags += " --prompts-per-step 4 --minibatch-size 8 --lr 3e-2 --warmup-steps 2 --max-logprob-gap 1"
     args = tiny.arguments(script, tmp_path, flags)
     with tiny.recording() as record:
         metrics = tiny.train(script, tmp_path, flags)
@@ -80,8 +99,8 @@ def test_group_methods(tmp_path, script, flags):
             losses = []
             for i in range(start, start + 8):
                 logprobs, entropy = forward(model, responses[i])
-                loss = surrogate(logprobs, old[i], advantages[i], 0.2, 0.28 if script == "dapo" else 0.2)
-                loss = loss * (args.tis_cap or 1) - args.entropy_coef * entropy
+                loss = surrogate(args, responses[i], logprobs, old[i], advantages[i], 0.28 if script == "dapo" else 0.2)
+                loss = loss - args.entropy_coef * entropy
                 if script == "grpo":
                     ratio = (forward(reference, responses[i])[0].detach() - logprobs).exp()
                     loss = loss + args.kl_coef * (ratio - ratio.log() - 1).clamp(max=10)
@@ -97,21 +116,21 @@ def test_group_methods(tmp_path, script, flags):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("ppo", "--epochs 2 --gamma 0.9 --entropy-coef 0.05 --value-clip 0.05"),
+        ("ppo", "--epochs 2 --gamma 0.9 --entropy-coef 0.05 --value-clip 0.05 --tis-cap 1.2"),
         ("ppo", "--kl-coef 0.3 --kl-target 1e-4 --kl-horizon 20 --no-whiten --critic-loss-agg token-mean --steps 3"),
-        ("vapo", "--alpha 0.4 --critic-warmup-steps 1 --steps 3"),
+        ("vapo", "--alpha 0.4 --critic-warmup-steps 1 --steps 3 --tis-cap 1.2"),
         ("vapo", "--alpha 0.4 --no-decoupled-gae --critic-warmup-steps 1 --loss-agg seq-mean-token-sum"),
         ("vapo", "--no-length-adaptive-gae --loss-agg seq-mean-token-sum-norm --micro-batch-tokens 1"),
     ],
 )
 def test_critic_methods(tmp_path, script, flags):
-    flags += " --prompts-per-step 4 --minibatch-size 8 --lr 3e-2 --critic-lr 1e-2 --warmup-steps 2"
+    flags += " --prompts-per-step 4 --minibatch-size 8 --lr 3e-2 --critic-lr 1e-2 --warmup-steps 2 --max-logprob-gap 1"
     args = tiny.arguments(script, tmp_path, flags)
     with tiny.recording() as record:
         tiny.train(script, tmp_path, flags)
     model = transformers.AutoModelForCausalLM.from_pretrained("model")
     reference, backbone = copy.deepcopy(model), copy.deepcopy(model.model)
-    head = common.load_critic(common.Setup(args), "model", torch.optim.AdamW)._network.value_head
+    head = common.load_critic(common.Setup(args), "model", torch.optim.AdamW).network.value_head
     optimizer = torch.optim.AdamW(model.parameters())
     critic_optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()])
     gradients, critic_gradients, beta = iter(record["policy"]), iter(record["critic"]), args.kl_coef
@@ -153,7 +172,7 @@ def test_critic_methods(tmp_path, script, flags):
             losses, positives = [], []
             for i in rows:
                 logprobs, entropy = forward(model, responses[i])
-                loss = surrogate(logprobs, old[i], advantages[i], 0.2, 0.28 if script == "vapo" else 0.2)
+                loss = surrogate(args, responses[i], logprobs, old[i], advantages[i], 0.28 if script == "vapo" else 0.2)
                 losses.append(loss - args.entropy_coef * entropy)
                 positives += [-logprobs] * (script == "vapo" and responses[i].score == 1)
             loss = aggregate(losses, args.loss_agg) + (0.1 * torch.cat(positives).mean() if positives else 0)

@@ -9,8 +9,10 @@ import torch
 import transformers
 import tyro
 
-import model_files
-import plan
+import plan as command
+from plain_rlvr import memory_plan as plan
+from plain_rlvr import memory_terms, model_files
+from plain_rlvr.memory_terms import measure
 
 GIB = 2**30
 PARAMETERS_32B = 32_763_876_352
@@ -33,7 +35,9 @@ def no_hub(monkeypatch, tmp_path):
 
 def job_for(config, **changes):
     config = model_files.load_config_or_published(config) if isinstance(config, str) else config
-    job = plan.Job(config=config, gpus=1, gpu_gb=80, max_prompt_tokens=2048, max_new_tokens=20480, engine="vllm")
+    job = plan.Job(
+        policy=measure(config), gpus=1, gpu_gb=80, max_prompt_tokens=2048, max_new_tokens=20480, engine="vllm"
+    )
     return replace(job, **changes)
 
 
@@ -112,7 +116,7 @@ def test_only_planning_falls_back_and_it_says_so(capsys):
     ],
 )
 def test_published_shapes_have_the_published_sizes(name, billions):
-    assert round(plan._measure(model_files.load_config_or_published(name)).parameters / 1e9, 2) == billions
+    assert round(measure(model_files.load_config_or_published(name)).parameters / 1e9, 2) == billions
 
 
 def test_hardware():
@@ -144,14 +148,14 @@ def saved_bytes(config, tokens, compute_bytes):
 @pytest.mark.parametrize("compute_bytes", [2, 4])
 @pytest.mark.parametrize("model_type", ["qwen2", "llama"])
 def test_the_activation_formula_is_just_above_what_autograd_saves(model_type, compute_bytes):
-    def measure(layers, tokens):
+    def saved(layers, tokens):
         config = transformers.AutoConfig.for_model(model_type, **TINY | {"num_hidden_layers": layers})
         return saved_bytes(config, tokens, compute_bytes)
 
     # The differences cancel the weights, and whatever lies outside the layers.
-    measured = ((measure(2, 32) - measure(2, 16)) - (measure(1, 32) - measure(1, 16))) / 16
-    shape = plan._measure(transformers.AutoConfig.for_model(model_type, **TINY))
-    assert measured <= plan._layer_activation_bytes(shape, compute_bytes) <= 1.35 * measured
+    measured = ((saved(2, 32) - saved(2, 16)) - (saved(1, 32) - saved(1, 16))) / 16
+    shape = measure(transformers.AutoConfig.for_model(model_type, **TINY))
+    assert measured <= memory_terms._layer_activation_bytes(shape, compute_bytes) <= 1.35 * measured
 
 
 def test_the_cache_formula_matches_a_real_cache():
@@ -159,7 +163,7 @@ def test_the_cache_formula_matches_a_real_cache():
     cache = transformers.AutoModel.from_config(config)(torch.zeros(1, 12, dtype=torch.long)).past_key_values
     job = job_for(config, max_prompt_tokens=4, max_new_tokens=8, compute_bytes=4)
     real = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    assert [plan._sequence_cache_bytes(job, plan._measure(config), size) for size in (1, 2, 4)] == [
+    assert [memory_terms.sequence_cache_bytes(job, measure(config), size) for size in (1, 2, 4)] == [
         real,
         real / 2,
         real / 2,  # two KV heads cannot be cut in four
@@ -173,10 +177,10 @@ def test_the_cache_formula_matches_a_real_cache():
 def test_counts_match_a_real_model_and_its_adapter(config):
     import peft
 
-    shape = plan._measure(config)
+    shape = measure(config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     assert shape.parameters == model.num_parameters()
-    assert plan._measure(config, critic=True).parameters == model.base_model.num_parameters()
+    assert measure(config, critic=True).parameters == model.base_model.num_parameters()
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
     assert 4 * shape.adapter_per_rank == adapted.get_nb_trainable_parameters()[0]
     assert plan.make(job_for(config)).fits
@@ -224,11 +228,12 @@ def test_the_reference_is_free_under_lora():
 
 def test_a_split_critic_is_sharded_over_its_own_ranks():
     job = job_for("Qwen2.5-32B", gpus=64)
-    result = plan.make(replace(job, critic_config=job.config, critic_ranks=24))
+    critic = measure(model_files.load_config_or_published("Qwen2.5-32B"), critic=True)
+    result = plan.make(replace(job, critic=critic, critic_ranks=24))
     backbone = PARAMETERS_32B - 152_064 * 5120
     assert row(result, "policy optimizer") == gib(8 * PARAMETERS_32B / 40, 8 * PARAMETERS_32B / 40, 0)
     assert row(result, "critic optimizer") == gib(0, 0, 8 * backbone / 24)
-    assert not plan.make(replace(job, critic_config=job.config, critic_ranks=8)).fits
+    assert not plan.make(replace(job, critic=critic, critic_ranks=8)).fits
 
 
 def test_the_advice_names_what_fits():
@@ -259,7 +264,7 @@ def test_explicit_settings_are_kept_even_if_they_do_not_fit():
 
 def test_a_cpu_run_is_refused_if_its_state_exceeds_the_hosts_memory():
     config = model_files.load_config_or_published("Qwen2.5-1.5B")  # 16 bytes a parameter are 24.7 GB
-    job = plan.Job(config=config, gpus=1, gpu_gb=None, max_prompt_tokens=8, max_new_tokens=8, engine="torch")
+    job = plan.Job(policy=measure(config), gpus=1, gpu_gb=None, max_prompt_tokens=8, max_new_tokens=8, engine="torch")
     assert plan.make(replace(job, host_bytes=25 * 10**9)).fits
     refused = plan.make(replace(job, host_bytes=24 * 10**9))
     assert not refused.fits and "No GPU was found" in refused.advice
@@ -284,11 +289,11 @@ def test_defaults_on_cpus():
 def test_impossible_layouts_are_errors(changes, message):
     config = transformers.Qwen2Config(**TINY)
     with pytest.raises(SystemExit, match=message):
-        plan.make(job_for(config, gpu_gb=None, critic_config=config, **changes))
+        plan.make(job_for(config, gpu_gb=None, critic=measure(config, critic=True), **changes))
 
 
 def test_the_command_fails_only_if_the_plan_does_not_fit(capsys):
-    plan._main(tyro.cli(plan._Args, args=["--model", "Qwen2.5-7B", "--plan-for", "8x80", "--critic"]))
+    command.main(tyro.cli(command.Args, args=["--model", "Qwen2.5-7B", "--plan-for", "8x80", "--critic"]))
     assert "critic weights" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="does not fit on 1x80. It would fit with 4 GPUs"):
-        plan._main(tyro.cli(plan._Args, args=["--model", "Qwen2.5-7B", "--plan-for", "1x80"]))
+        command.main(tyro.cli(command.Args, args=["--model", "Qwen2.5-7B", "--plan-for", "1x80"]))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
@@ -73,7 +74,7 @@ def test_runs_in_folders_of_one_name_are_told_apart(tmp_path, draw):
 
 
 def test_odd_names_stay_plain_text(tmp_path, monkeypatch):
-    monkeypatch.setitem(plot.matplotlib.rcParams, "svg.fonttype", "none")
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
     rows = [{"step": 0, "eval/_my$^$set/avg@1": 0.5}]
     plot.plot([write_run(tmp_path / "_a$_$b", rows)], tmp_path / "curves.svg")
     picture = (tmp_path / "curves.svg").read_text()

@@ -177,7 +177,7 @@ def test_the_fingerprint_follows_the_problems_and_not_the_file(load):
 
 
 def test_a_large_set_reads_back_from_its_temporary_file(load, monkeypatch):
-    monkeypatch.setattr(prepare, "_MEMORY_BYTES", 500)
+    monkeypatch.setattr("plain_rlvr.data.problems._MEMORY_BYTES", 500)
     problems = load([{"question": f"Q{n}", "answer": n} for n in range(300)]).problems
     assert [problem.answer for problem in problems] == [str(n) for n in range(300)]
     assert [problem.prompt for problem in (problems[-1], *problems[5:7])] == ["Q299", "Q5", "Q6"]

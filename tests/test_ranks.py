@@ -38,6 +38,7 @@ JOBS = {
 } | {
     "lora": ("vapo", "--lora-rank 3 --kl-coef 0.1 --eval-every 2 --critic-warmup-steps 1"),
     "idle-ranks": ("vapo", "--prompts-per-step 1 --group-size 1 --steps 2"),
+    "deferred": ("grpo", "--kl-coef 0 --entropy-coef 0.1 --group-size 2 --prompts-per-step 6 --steps 1"),
     "legacy": ("dapo", "--legacy-accumulation --overlong-filter --prompts-per-step 5 --steps 1"),
     "stock-pass": ("ppo", "--model sliding --prompts-per-step 1 --group-size 3 --steps 1"),
 }
@@ -147,13 +148,15 @@ def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
 
 
 THREADS_AT_EXIT = """
-import atexit, os, common
+import atexit, os
 
 def count_threads():
     print(len(os.listdir("/proc/self/task")))
 
 atexit.register(count_threads)  # registered first, so it runs last
-common._Ranks(critic_ranks=0, seconds=60, needs_group=True)
+import common
+from plain_rlvr.ranks import Ranks
+Ranks(critic_ranks=0, seconds=60, needs_group=True)
 count_threads()
 """
 

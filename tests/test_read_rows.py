@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-import read_rows
+from plain_rlvr.data import files, sources
 
 ROWS = [
     {"question": "Zoë’s agent, by number?", "answer": "007"},
@@ -32,7 +32,7 @@ def table(delimiter=","):
 
 
 def read(name, flag="--data"):
-    return [row for _, row in read_rows.read(read_rows.Source(str(name), flag, {"question", "answer"}))]
+    return [row for _, row in sources.read(files.Source(str(name), flag, {"question", "answer"}))]
 
 
 def saved(tmp_path, name, content):
@@ -64,7 +64,7 @@ SAVES = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "windows-1252": lambda text: text.replace("\ufeff", "").encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
@@ -87,11 +87,26 @@ def test_parquet_plain_and_gzipped(tmp_path):
         read(saved(tmp_path, "cut.parquet", whole[:-20]))
 
 
-@pytest.mark.parametrize("chunk_size", [7, 16, 61])
-def test_a_json_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk_size):
-    monkeypatch.setattr(read_rows, "_CHUNK_SIZE", chunk_size)
-    rows = [{"question": "é😀]" * n, "answer": -1.5e-7 * n, "more": [True, None, {"a": False}]} for n in range(40)]
-    assert read(saved(tmp_path, "a.json", json.dumps(rows, indent=1))) == rows
+def test_a_json_array_keeps_the_spelling_of_its_numbers(tmp_path):
+    written = ["2.50", "1e3", "1E+3", "1e-05", "0.0000001", "-0.0", "1" * 30]
+    text = "[" + ", ".join(f'{{"question": "é😀]", "answer": {number}, "more": NaN}}' for number in written) + "]"
+    assert [str(row["answer"]) for row in read(saved(tmp_path, "a.json", text))] == written
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_the_encoding_is_named_from_whole_lines_and_reported_unless_it_is_utf_8(tmp_path, monkeypatch, encoding):
+    path = saved(tmp_path, "a.jsonl", JSONL.encode(encoding))
+    for size in range(4, 40):  # the sample's first part ends inside every character in turn
+        monkeypatch.setattr(files, "_ENCODING_SAMPLE_BYTES", size)
+        source = files.Source(str(path))
+        assert [row for _, row in sources.read(source)] == ROWS
+        assert any("encoding" in note for note in source.notes) == ("utf-8" not in encoding)
+
+
+def test_bytes_of_another_encoding_after_the_sample_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_ENCODING_SAMPLE_BYTES", 50)
+    with pytest.raises(SystemExit, match="begins as utf-8, but is not that near .*Zo.*save the whole file as UTF-8"):
+        read(saved(tmp_path, "a.jsonl", JSONL.encode() + JSONL.encode("cp1252")))
 
 
 def test_tsv_from_a_script_keeps_its_quotation_marks(tmp_path):
@@ -105,12 +120,11 @@ BROKEN = {
     "list.jsonl": (JSONL + "[1, 2]\n", "line 7 is not a JSON object"),
     "deep.jsonl": ('{"question": ' + "[" * 100_000, "line 1 is not valid JSON"),
     "array.json": ('[\n{"question": "a"},\n{"question":\n oops}\n]', "line 4 is not valid JSON"),
-    "cut.json": ('[\n{"question": "a"},', "without a closing ]"),
+    "cut.json": ('[\n{"question": "a"},', "line 2 is not valid JSON.*the copy is complete"),
     "comma.csv": ("question,answer\nOne?,1\nOne, two?,3\n", "line 3 has 3 cells.*double quotes"),
     "quote.csv": ('question,answer\nOne?,1\n"Two?,2\nThree?,3\n', "line 3 has a stray or unclosed quote"),
     "twice.csv": ("question,answer,answer\nOne?,1,2\n", "'answer' twice"),
-    "mixed.jsonl": (JSONL.encode() + JSONL.encode("cp1252"), "line 7 is not UTF-8, but line 1 is"),
-    "russian.csv": ("question,answer\nСколько?,1\n".encode("cp1251"), "line 2 is neither.*save the file as UTF-8"),
+    "unmarked.csv": (table().encode("utf-16-be"), "UTF-16 without a byte-order mark"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-30], "cannot be read"),
     "book.xlsx": (b"PK\x03\x04rest", "save it as CSV"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -125,13 +139,12 @@ def test_a_broken_file_is_named_with_its_cause(tmp_path, name):
         read(saved(tmp_path, name, content))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "lines.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "lines.csv", "a.parquet"])
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(read_rows, "MAX_ROW_SIZE", 100_000)
+    monkeypatch.setattr(files, "MAX_ROW_SIZE", 100_000)
     rows = [ROWS[0], {"question": "x" * 200_000, "answer": "1"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     saved(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
-    saved(tmp_path, "a.json", "[" + ",\n".join(map(json.dumps, rows)) + "]")
     saved(tmp_path, "a.csv", "question,answer\n" + "x" * 200_000 + ",1\n")
     saved(tmp_path, "lines.csv", 'question,answer\n"' + "x\n" * 100_000 + '",1\n')
     with pytest.raises(SystemExit, match=r"(line|row) 2 is over the limit of 0\.1 MB"):
@@ -206,5 +219,5 @@ def test_hub_failures_give_a_mend(monkeypatch, error, flag, mend):
 
 
 def test_short_names():
-    sources = ["data/gsm8k_test.jsonl.gz", "openai/gsm8k:test", "BytedTsinghua-SIA/AIME-2024", "sets/v1.5/"]
-    assert [read_rows.short_name(source) for source in sources] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]
+    names = ["data/gsm8k_test.jsonl.gz", "openai/gsm8k:test", "BytedTsinghua-SIA/AIME-2024", "sets/v1.5/"]
+    assert [sources.short_name(name) for name in names] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]

@@ -18,9 +18,8 @@ import transformers
 
 import common
 import kill_runs
-import run_folder
-import tensor_files
 import tiny
+from plain_rlvr import run_folder, tensor_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
 

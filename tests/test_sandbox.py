@@ -15,9 +15,10 @@ from pathlib import Path
 
 import pytest
 
-import sandbox
+from plain_rlvr import COMMANDS as SCRIPTS
+from plain_rlvr.sandbox import caller as sandbox
+from plain_rlvr.sandbox import confinement
 
-SCRIPTS = Path(sandbox.__file__).parent
 NOBODY = 65534
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
@@ -42,7 +43,8 @@ def attempt(statement):
 
 
 def caller_command(code, python=sys.executable, scripts=SCRIPTS):
-    return [python, "-c", f"import sys; sys.path.insert(0, {str(scripts)!r}); import sandbox\n{code}"]
+    imports = "from plain_rlvr.sandbox import caller as sandbox, confinement"
+    return [python, "-c", f"import sys; sys.path.insert(0, {str(scripts)!r}); {imports}\n{code}"]
 
 
 def wait_until(condition):
@@ -252,8 +254,7 @@ def test_works_without_root():
             pytest.skip("no Python 3.11 that an ordinary user can run")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for script in ("sandbox.py", "sandbox_guest.py"):
-            shutil.copy(SCRIPTS / script, folder)
+        shutil.copytree(SCRIPTS / "plain_rlvr", folder / "plain_rlvr")
         (folder / "tmp").mkdir()
         file = folder / "answers"
         file.write_text("42")
@@ -280,8 +281,8 @@ def test_refuses_without_landlock_unless_opted_out():
     code = (
         "import ctypes, struct, verify_code\n"
         f"buffer = ctypes.create_string_buffer({old_kernel!r})\n"
-        "sandbox._drop_privileges()\n"
-        "sandbox._call(sandbox._LIBC.prctl, 22, 2, struct.pack('HP', 4, ctypes.addressof(buffer)), 0, 0)\n"
+        "confinement._drop_privileges()\n"
+        "confinement._call(confinement._LIBC.prctl, 22, 2, struct.pack('HP', 4, ctypes.addressof(buffer)), 0, 0)\n"
         "verify_code.check_setup()\n"
         "print(verify_code.score('```python\\nx = 1\\n```', ['assert x == 1']))"
     )
@@ -305,5 +306,5 @@ def test_syscall_numbers_match_the_kernel_headers(column, header):
         pytest.skip(f"{header} is not installed")
     definitions = re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", Path(header).read_text())
     numbers = {name.replace("newfstatat", "fstatat"): int(number) for name, number in definitions}
-    for name, ours in sandbox._SYSCALLS.items():
+    for name, ours in confinement._SYSCALLS.items():
         assert ours[column] == numbers.get(name.replace("newfstatat", "fstatat")), name

@@ -91,6 +91,27 @@ def test_the_time_limit_leaves_out_queueing_and_untimed_work(reward_file):
     assert statuses(results) == ["ok", "ok"]
 
 
+def test_untimed_work_has_no_limit_but_its_own_and_only_pauses_the_clock(reward_file, monkeypatch):
+    with Pool(reward_file(), workers=1, timeout=1) as pool:
+        monkeypatch.setattr("plain_rlvr.reward_pool._LOAD_TIMEOUT", 0.1)
+        nested = run(pool, "with untimed():\n  with untimed(): pass\n  time.sleep(1.2)")
+        monkeypatch.undo()
+        in_parts = "time.sleep(0.7)\nwith untimed(): pass\ntime.sleep(0.7)"
+        results = run(pool, "with untimed(0.1): time.sleep(600)", in_parts)
+    assert statuses(nested + results) == ["ok", "timeout", "timeout"]
+    assert "within 0.1 s" in results[0].error
+
+
+def test_our_commands_hide_no_installed_library_from_a_reward(reward_file, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    reward_file("VALUE = 0.25", name="site/evaluate.py")
+    reward_file("VALUE = 0.5", name="plan.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    with Pool(reward_file(), workers=1) as pool:
+        (result,) = run(pool, "import evaluate, plan, verify_math; result = evaluate.VALUE + plan.VALUE")
+    assert result == Result(0.75, "ok", None)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_worker_that_dies_between_batches_costs_nothing(reward_file):
     with Pool(reward_file(), workers=1) as pool:

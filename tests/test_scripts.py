@@ -16,6 +16,7 @@ import transformers
 import common
 import dapo
 import tiny
+from plain_rlvr.torch_engine import TorchEngine
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -100,13 +101,16 @@ def test_a_lora_run_saves_a_merged_model_and_its_adapter(tmp_path):
 
 
 def test_offloading_frees_memory_and_changes_nothing(tmp_path):
-    sizes, wake = [], common._TorchEngine.wake
+    sizes, critics, wake, load_critic = [], [], TorchEngine.wake, common.load_critic
 
     def measuring(engine, policy):
-        sizes.append(next(engine.setup._models["critic"]._network.parameters()).untyped_storage().nbytes())
+        sizes.append(next(critics[-1].network.parameters()).untyped_storage().nbytes())
         wake(engine, policy)
 
-    with mock.patch.object(common._TorchEngine, "wake", measuring):
+    with (
+        mock.patch.object(TorchEngine, "wake", measuring),
+        mock.patch.object(common, "load_critic", lambda *given: critics.append(load_critic(*given)) or critics[-1]),
+    ):
         for offload in (False, True):
             tiny.train("ppo", tmp_path / str(offload), f"--kl-coef 0.1 --offload {offload}")
     assert all(sizes[:2]) and not any(sizes[2:])
@@ -128,7 +132,7 @@ def test_work_that_cannot_change_the_gradient_is_skipped(tmp_path):
 def test_stale_sampler_weights_stop_the_run(tmp_path):
     stale = {name: weight.detach() for name, weight in load("model").named_parameters()}
     with (
-        mock.patch.object(common.Model, "_merged_weights", lambda _: stale.items()),
+        mock.patch.object(common.Model, "merged_weights", lambda _: stale.items()),
         pytest.raises(SystemExit, match="at step 2, so its weights are probably stale"),
     ):
         tiny.train("dapo", tmp_path, "--lr 1e-2 --save-every 1")

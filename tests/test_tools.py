@@ -1,7 +1,9 @@
-"""The commands beside training: evaluate.py, and the demo's task."""
+"""The commands beside training: evaluate.py, the small ones, and the demo's task and reward."""
 
 import json
 import re
+import runpy
+import sys
 
 import pytest
 import tyro
@@ -9,7 +11,7 @@ import tyro
 import evaluate
 import tiny
 import verify_last_number
-import word_problems
+from plain_rlvr.data import word_problems
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -39,8 +41,57 @@ def test_the_demos_answers_are_right_and_its_test_calculations_unseen():
 
 
 @pytest.mark.parametrize(
-    ("response", "score"),
-    [("Ada has 3 + 4 = 7 pens.", 1), ("Ada has 7", 0), ("7, then 8.", 0), ("It is 17.", 0), ("0.7.", 0), ("-7.", 0)],
+    ("response", "answer", "score"),
+    [
+        ("Ada has 3 + 4 = 7 pens.", "7", 1),
+        *[(response, "7", 0) for response in ("Ada has 7", "7, then 8.", "It is 17.", "0.7.", "-7.", "It is .7.")],
+        *[("It is 43.", answer, 1) for answer in ("43.0", "043", "4.3e1", "$43.00", 43.0)],
+        *[(response, "1250.5", 1) for response in ("It costs $1,250.50.", "1250.500!")],
+        ("It is 1000000.", "1,000,000", 1),
+        ("It is 1,250.", "250", 0),
+        ("Count 1,2,3.", "3", 1),
+        ("Count 100,2000.", "2000", 1),
+        ("So 9-2.", "2", 1),
+        ("It is -0.0.", "0", 1),
+        ("It is 100.", "1", 0),
+        (f"It is {'1' * 40}2.", "1" * 41, 0),
+        ("No number.", "none", 0),
+    ],
 )
-def test_the_demos_reward(response, score):
-    assert verify_last_number.score(response, "7") == score
+def test_last_number_compares_values(response, answer, score):
+    assert verify_last_number.score(response, answer) == score
+
+
+def test_last_number_reports_references_that_it_cannot_match():
+    verify_last_number.check_answer("43.0")
+    with pytest.raises(ValueError, match="not a plain number"):
+        verify_last_number.check_answer("3/4")
+
+
+def test_evaluating_a_run_treats_prompts_and_rewards_as_the_run_did(tmp_path):
+    flags = "--long-prompts cut --max-prompt-tokens 4 --reward-timeout 77 --compute-dtype bfloat16 --steps 1"
+    tiny.train("grpo", tmp_path / "run", flags)
+    settings = evaluate.sampling_settings(evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "out", nproc=1))
+    assert (settings.reward_timeout, settings.compute_dtype) == (77, "bfloat16")
+    evaluate.main(settings)
+    assert {row["prompt"] for row in tiny.log(tmp_path / "out", "responses")} == {"7+1=", "8+1=", "9+1="}
+
+
+@pytest.mark.parametrize(
+    ("words", "printed"),
+    [
+        ("model_files.py model", "stop ids: [1, 2]"),
+        ("tensor_files.py model", "lm_head.weight\t[18, 16]"),
+        ("torch_sampler.py model 1+1= --samples 1 --max-new-tokens 2", "'"),
+        ("word_problems.py test", '"answer": '),
+        (f"run_folder.py {tiny.ROOT}/tests/fixtures/format_1/run", "checkpoint of step 2: whole"),
+        ("ablate.py dapo --print-commands", "# naive GRPO"),
+    ],
+)
+def test_the_small_commands(monkeypatch, capsys, words, printed):
+    monkeypatch.setattr(sys, "argv", words.split())
+    try:
+        runpy.run_path(tiny.ROOT / "scripts" / sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
+    assert printed in capsys.readouterr().out

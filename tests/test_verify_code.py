@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import sandbox
 import verify_code
+from plain_rlvr.sandbox import caller as sandbox
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -226,7 +226,7 @@ def test_a_failure_after_ten_tests_counts():
 
 
 def test_failures_that_take_too_long_end_the_scoring(monkeypatch):
-    monkeypatch.setattr(verify_code, "_MAX_HANGS", 1e-9)
+    monkeypatch.setattr("plain_rlvr.verifiers.code_tests._MAX_HANGS", 1e-9)
     assert score("x = 1", ["assert x == 1", "assert x == 2", "assert x == 1"]) == 1 / 3
 
 

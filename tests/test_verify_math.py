@@ -371,7 +371,7 @@ def test_no_text_reaches_sympys_python_parser(monkeypatch, tmp_path):
     import sympy
     from sympy.parsing import sympy_parser
 
-    import math_symbolic
+    from plain_rlvr.verifiers import math_symbolic
 
     sympy.simplify(sympy.Symbol("x") + 1)  # Its first call imports a module that evaluates names of its own.
     math_symbolic._parse.cache_clear()

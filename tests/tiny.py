@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import common
 import score
-import tensor_files
+from plain_rlvr import tensor_files
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ["grpo", "dapo", "ppo", "vapo"]
@@ -123,8 +123,8 @@ def recording():
     clip, make_batch = common.Model.clip_grad_norm, common.Batch.__init__
 
     def record_gradient(model, max_norm):
-        parts = [tensor_files.whole(weight.grad).flatten() for weight in model._trained().values()]
-        record[model._name].append(torch.cat(parts).cpu())
+        parts = [tensor_files.whole(weight.grad).flatten() for weight in model.trained_weights().values()]
+        record[model.name].append(torch.cat(parts).cpu())
         return clip(model, max_norm)
 
     def record_batch(batch, groups):
@@ -176,7 +176,19 @@ def gspo_source():
 
 
 def gspo_copy():
-    module = types.ModuleType("gspo")
-    with mock.patch.dict(sys.modules, gspo=module):
-        exec(gspo_source(), vars(module))
+    return as_module("gspo", gspo_source())
+
+
+def edited(script, *edits):
+    """A copy of a script with some (old, new) replacements, which `train` and `arguments` then know as "edited"."""
+    source = (ROOT / f"{script}.py").read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return as_module("edited", source)
+
+
+def as_module(name, source):
+    module = sys.modules[name] = types.ModuleType(name)
+    exec(source, vars(module))
     return module

@@ -1,4 +1,4 @@
-"""Decide whether a final answer means the same as the reference. Part of verify_math.py.
+"""Decide whether a final answer means the same as the reference.
 
 Structures, plain numbers and words are compared here. Only other expressions go on to SymPy.
 """
@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 from types import ModuleType
 
-from math_read import (
+from plain_rlvr.reward_worker import untimed
+from plain_rlvr.verifiers.math_read import (
     RELATION,
     Answer,
     Group,
@@ -20,7 +21,6 @@ from math_read import (
     without_lead_in,
     without_markup,
 )
-from score import untimed
 
 _MAX_WORDS = 12
 
@@ -211,6 +211,6 @@ def _values(answer: Answer) -> list[Value]:
 def _symbolic() -> ModuleType:
     """Import SymPy on first use: it costs each worker a second and 50 MB, and integer answers never need it."""
     with untimed():
-        import math_symbolic
+        from plain_rlvr.verifiers import math_symbolic
 
     return math_symbolic

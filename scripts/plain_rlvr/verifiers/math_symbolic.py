@@ -1,7 +1,7 @@
-"""Compare expressions with math-verify. Part of verify_math.py, and the only part that imports SymPy.
+"""Compare expressions with math-verify. No other part of the math verifier imports SymPy.
 
 Text reaches SymPy through the LaTeX grammar alone. `math_verify.parse` is not used, because its route for plain
-expressions ends in `eval`. Nothing here has a time limit of its own: the pool in score.py supplies that.
+expressions ends in `eval`. Nothing here has a time limit of its own: the reward pool supplies that.
 """
 
 import functools
@@ -14,7 +14,7 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 
-from math_read import RELATION, split
+from plain_rlvr.verifiers.math_read import RELATION, split
 
 # It warns when its own time limit, which needs signals and the main thread, is off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)

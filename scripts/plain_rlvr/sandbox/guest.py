@@ -1,4 +1,4 @@
-"""What runs inside a sandbox: one job, read from a file descriptor that sandbox.py sets up.
+"""What runs inside a sandbox: one job, read from a file descriptor that the supervisor sets up.
 
     script  run the program as `__main__`
     call    load the program, call one function, and write the result to the channel as JSON
@@ -235,7 +235,7 @@ class _Bridge:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, _Remote):
-            return ["yours", value._handle]
+            return ["yours", vars(value)["_handle"]]  # any public name would hide one of the remote object's
         if isinstance(value, type) and _NAMED_TYPES.get(value.__name__) is value:
             return ["type", value.__name__]
         for kind, (take_apart, _) in _PLAIN_TYPES.items():

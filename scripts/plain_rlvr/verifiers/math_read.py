@@ -1,4 +1,4 @@
-"""Read a math answer, in LaTeX or plain text, into values and groups of values. Part of verify_math.py.
+"""Read a math answer, in LaTeX or plain text, into values and groups of values.
 
 `clean` gives each piece of notation one spelling, and `read` finds the structure. Neither needs SymPy.
 """

@@ -1,0 +1,67 @@
+"""Shared-prefix attention: each response of a packed row sees its prompt and itself, as if it were run alone."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from plain_rlvr.devices import is_accelerator
+
+NAME = "plain_rlvr"
+"""For `set_attn_implementation`. The model's forward call then takes a function, `attend`, that does the attention."""
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
+    """Hand each layer's attention to the `attend` that came with the forward call. Tensors are [1, head, token, d]."""
+    attend = kwargs.get("attend") or functools.partial(attend_to_segments, [(q.shape[2], True)])
+    return attend(module, q, k, v, kwargs.get("scaling") or q.shape[-1] ** -0.5).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register(NAME, _attention)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+    if is_accelerator(q.device) and (mask is not None or v.dtype == torch.float32):  # this kernel needs equal heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+
+
+def attend_to_segments(
+    segments: list[tuple[int, bool]], module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float
+) -> Tensor:
+    """Attention over a row of (length, is a prompt) segments. A response sees the prompt before it, and itself."""
+    outputs = []
+    pieces = (x.split([length for length, _ in segments], dim=2) for x in (q, k, v))
+    for (length, is_prompt), own_q, own_k, own_v in zip(segments, *pieces, strict=True):
+        if is_prompt:
+            prompt_length, prompt_k, prompt_v = length, own_k, own_v
+            outputs.append(_sdpa(own_q, own_k, own_v, scale))
+            continue
+        keys, values = torch.cat([prompt_k, own_k], dim=2), torch.cat([prompt_v, own_v], dim=2)
+        if length < prompt_length:
+            mask = torch.ones(length, prompt_length + length, dtype=torch.bool, device=q.device).tril(prompt_length)
+            outputs.append(_sdpa(own_q, keys, values, scale, mask))
+        else:  # a mask would grow with the square of the length, so pad the queries to make the plain causal one fit
+            padded = F.pad(own_q, (0, 0, prompt_length, 0))
+            outputs.append(_sdpa(padded, keys, values, scale)[:, :, prompt_length:])
+    return torch.cat(outputs, dim=2)
+
+
+def obstacle(config: Any, max_tokens: int) -> str | None:
+    """What in a config rules this attention out, though a short comparison might not show it."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - {"full_attention", "attention"}:
+        return f"has {others.pop()} layers"
+    if not layer_types and (getattr(config, "sliding_window", None) or math.inf) < max_tokens:
+        return "has a sliding window"
+    if "local" in getattr(config, "attention_layers", ()) or hasattr(config, "state_size"):
+        return "has local or recurrent layers"
+    if any(value for name, value in config.to_dict().items() if "softcap" in name):
+        return "has a soft cap"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "scales positions by the length of the input"
+    return None

@@ -1,0 +1,63 @@
+"""All tuning that is only for CPUs. Each piece saves at least 5% of time or memory: see docs/performance.md."""
+
+import ctypes
+import functools
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+LOGITS_PER_CHUNK = 2**20
+"""What fits in the processor's cache."""
+MICRO_BATCH_TOKENS = 640
+
+
+def micro_batch_tokens(longest_prompt: int) -> int:
+    """The default is small, to save memory, but it leaves a long prompt room for responses that share it."""
+    return max(MICRO_BATCH_TOKENS, 2 * longest_prompt)
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed memory for the next tensor. Otherwise every pass on a CPU pays for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
+        mallopt(1, 0)  # M_MXFAST: merge small free blocks at once, or they keep large ones apart
+
+
+def recompute_cheap_activations(lm: nn.Module) -> None:
+    """Redo norms and MLP gating in the backward pass, which saves a third of the activations."""
+    recomputed = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+    def gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+        # down_proj is inside, so that its input is not kept. Recomputation ends with that input, before the product.
+        return recomputed(lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(x), mlp.up_proj(x))
+
+    for module in lm.modules():
+        if type(module).__name__ in ("LlamaMLP", "Qwen2MLP", "Qwen3MLP") and type(module.down_proj) is nn.Linear:
+            module.forward = functools.partial(gated_mlp, module)
+        elif type(module).__name__.endswith("RMSNorm"):
+            module.forward = functools.partial(recomputed, module.forward)
+
+
+def keep_gradients_in_place(lm: Any) -> None:
+    """Allocate the gradients once. Large blocks that come and go would leave holes in the heap."""
+    for weight in filter(lambda weight: weight.requires_grad, lm.parameters()):
+        weight.grad = torch.zeros_like(weight)
+    embedding = lm.get_input_embeddings()
+    embedding.sparse = embedding.weight is lm.get_output_embeddings().weight  # it then adds into the head's gradient
+
+
+def prepack_linear_layers(lm: Any) -> None:
+    """Lay the weights out for oneDNN once. With decoding's few rows, F.linear spends much of each call on just that."""
+
+    def product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # noqa: SLF001 (no public name)
+
+    if lm.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        for linear in filter(lambda module: type(module) is nn.Linear, lm.modules()):
+            weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 32)  # noqa: SLF001
+            linear.forward = functools.partial(product, weight, linear.bias)

@@ -1,0 +1,119 @@
+"""What a problem is, and how a row's cells become its prompt and answer. An answer stays as it was written."""
+
+import ast
+import json
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from plain_rlvr.data.files import Row, parse_json
+
+Prompt = str | list[dict[str, str]]
+Answer = str | dict[str, Any]
+
+
+@dataclass
+class Problem:
+    prompt: Prompt
+    """A bare question with the instruction appended, or chat messages."""
+    answer: Answer
+    """The reference as written, or a dict of code tests."""
+    row: Row
+    """The data row, in JSON's types."""
+
+
+def as_messages(prompt: Prompt) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def from_text(value: Any) -> Any:
+    """Return the list or dict that a cell holds as JSON, or as pandas writes it to CSV, else the cell unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (parse_json, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_prompt(value: Any) -> Prompt:
+    """Return a cell as a question or as chat messages; empty if there is none."""
+    if isinstance(value, str) and value.startswith("[") and "role" in value:
+        value = from_text(value)
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        return as_text(value)
+    messages = []
+    has_text = False
+    for message in value:
+        try:
+            role, content = message["role"].strip().lower(), _checked(message.get("content") or "")
+        except (KeyError, TypeError, AttributeError):
+            raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text}') from None
+        messages.append({**message, "role": role, "content": content})
+        has_text = has_text or (role != "system" and bool(content.strip()))
+    return messages if has_text else ""
+
+
+def as_answer(value: Any, column: str) -> Answer:
+    """Return a cell as the reference's text or as a dict; empty if there is none."""
+    if isinstance(value, dict):
+        return to_json_types(value)
+    if isinstance(value, list):
+        if len(value) == 1 and isinstance(value[0], str):
+            return as_answer(value[0], column)
+        return json.dumps(to_json_types(value), ensure_ascii=False) if value else ""
+    text = as_text(value)
+    if text.startswith("{") and re.search(r"""["'](inputs|asserts|test)["']""", text):
+        tests = from_text(text)
+        return to_json_types(tests) if isinstance(tests, dict) else text
+    if "####" in text:
+        final = text.rpartition("####")[2].strip()
+        if "\n" not in final:  # More lines after it would make it a Markdown heading.
+            return final
+    return _last_box(text) if column.lower() == "solution" else text
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return _checked(value).replace("\r\n", "\n").strip("\0").strip()
+    if isinstance(value, bytes):
+        return as_text(value.decode())
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _checked(text: str) -> str:
+    """Refuse half of a surrogate pair, which JSON can spell and a tokenizer cannot read."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds the broken character {text[error.start]!a}") from None
+    return text
+
+
+def _last_box(solution: str) -> str:
+    """Return what a worked solution's last \\boxed{} holds, or all of it if there is none."""
+    _, box, rest = solution.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return rest[: brace.start()].strip()
+    return solution
+
+
+def to_json_types(value: Any) -> Any:
+    """Copy a value with JSON's types only. Dates, bytes and the like become text."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {str(key): to_json_types(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json_types(item) for item in value]
+    return float(value) if isinstance(value, float | Decimal) else str(value)

@@ -1,0 +1,144 @@
+"""Find the rows that a name means: a file, a folder, a Hub data set or the built-in problems. Splits stay apart."""
+
+import re
+import zlib
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from plain_rlvr.data import files, word_problems
+from plain_rlvr.data.files import Row, Rows, Source, first_line
+
+_DATA_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
+_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:(?::([^:]+))?:([^:]+))?")
+_DEFAULT_CONFIGS = {"openai/gsm8k": "main"}
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
+
+
+def short_name(name: str) -> str:
+    """Name a source for metric keys: `data/gsm8k_test.jsonl` and `openai/gsm8k:test` are both `gsm8k_test`."""
+    return re.sub(r"[^\w.-]+", "_", _DATA_SUFFIX.sub("", Path(name).resolve().name))
+
+
+def read(source: Source) -> Rows:
+    """Yield the rows of a file, a folder, a Hub data set or the built-in word problems, in order."""
+    path = Path(source.name).expanduser()
+    folder, _, split = str(path).rpartition(":")
+    hub_id = _HUB_ID.fullmatch(source.name)
+    try:
+        if source.name.partition(":")[0] == "word-problems":
+            yield from _word_problems(source)
+        elif path.is_file():
+            yield from files.read(source, path)
+        elif source.name and path.is_dir():
+            yield from _folder(source, path, None)
+        elif folder and Path(folder).is_dir():
+            yield from _folder(source, Path(folder), split)
+        elif hub_id and not _DATA_SUFFIX.search(source.name):
+            yield from _hub(source, *hub_id.groups())
+        else:
+            source.fail("no such file or folder", "check the path, or give a Hub id as org/name[:config][:split]")
+    except (OSError, EOFError, zlib.error) as error:
+        source.fail(f"cannot be read ({first_line(error)})", "check its permissions, and that the copy is complete")
+
+
+# Data sets with splits
+
+
+def _choose_split(source: Source, splits: Collection[str], requested: str | None) -> str:
+    """Return the requested split, else the usual one for training or evaluation, else the only one."""
+    usual = ["test", "validation", "val", "valid", "dev"] if source.is_evaluation else ["train"]
+    found = [split for split in ([requested] if requested else usual) if split in splits]
+    if not found and (requested or len(splits) != 1):
+        source.fail(
+            f"has no split named {requested or usual[0]!r}",
+            f"end the name with one of {', '.join(':' + split for split in splits)}",
+        )
+    chosen = found[0] if found else next(iter(splits))
+    if not requested:
+        source.notes.append(f"split: {chosen}")
+    return chosen
+
+
+def _word_problems(source: Source) -> Rows:
+    split = _choose_split(source, ["train", "test"], source.name.partition(":")[2])
+    for number, row in enumerate(word_problems.rows(split), 1):
+        yield f"row {number}", row
+
+
+def _hub(source: Source, repository: str, config: str | None, split: str | None) -> Rows:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(repository, config or _DEFAULT_CONFIGS.get(repository))
+    except Exception as error:  # The Hub's clients raise many unrelated types.
+        if isinstance(error, ValueError) and "config" in str(error).lower():
+            source.fail(" ".join(str(error).split())[:300], f"write {repository}:CONFIG:SPLIT")
+        advice = "check the name, the network and, for a private data set, HF_TOKEN, or give a local file"
+        if source.is_evaluation:
+            advice += ", or train without evaluation: --eval-every 0"
+        source.fail(f"is not a local path and could not be loaded from the Hub ({first_line(error)})", advice)
+    yield from _dataset(source, splits[_choose_split(source, list(splits), split)])
+
+
+def _dataset(source: Source, dataset: Any) -> Rows:
+    """Read a `datasets.Dataset`."""
+    yield from files.read_arrow(source, dataset.with_format("arrow").iter(files.BATCH_ROWS))
+
+
+# Folders
+
+
+def _folder(source: Source, folder: Path, split: str | None) -> Rows:
+    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+        return _saved_dataset(source, folder, split)
+    if questions := sorted([*folder.glob("question.txt"), *folder.glob("*/question.txt")]):
+        return ((f"folder {path.parent.name}", _apps_problem(source, path.parent)) for path in questions)
+    return _data_files(source, folder, split)
+
+
+def _saved_dataset(source: Source, folder: Path, split: str | None) -> Rows:
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except (ValueError, KeyError, IndexError) as error:
+        source.fail(f"is a damaged or empty save_to_disk folder ({first_line(error)})", "save it again")
+    if isinstance(dataset, datasets.DatasetDict):
+        dataset = dataset[_choose_split(source, list(dataset), split)]
+    elif split:
+        source.fail("has no splits", f"remove :{split}")
+    return _dataset(source, dataset)
+
+
+def _apps_problem(source: Source, folder: Path) -> Row:
+    """Read one problem in the layout of the original APPS archive."""
+    row = {"id": folder.name, "input_output": ""}
+    for path in [folder / "question.txt", folder / "input_output.json", folder / "starter_code.py"]:
+        if path.exists():
+            if path.stat().st_size > files.MAX_ROW_SIZE:
+                files.refuse_large_row(source, str(path))
+            row[path.stem] = path.read_text(encoding=files.encoding_of(source, path), errors="replace").removeprefix(
+                "\ufeff"
+            )
+    return row
+
+
+def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
+    """Read a folder's data files in name order: those of one split if their names show splits, else all."""
+    by_split: dict[str, list[Path]] = {}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        hidden = any(part.startswith(".") for part in relative.parts)
+        if path.is_file() and _DATA_SUFFIX.search(path.name) and path.name not in _METADATA_FILES and not hidden:
+            named = re.findall(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])", str(relative).lower())
+            by_split.setdefault(named[-1] if named else "other", []).append(relative)
+    if not by_split:
+        source.fail("holds no data files", "give a JSONL, JSON, Parquet, CSV or TSV file, or a folder of them")
+    chosen = by_split["other" if set(by_split) == {"other"} and not split else _choose_split(source, by_split, split)]
+    source.notes.append(f"files: {chosen[0]}" + (f" and {len(chosen) - 1} more" if len(chosen) > 1 else ""))
+    for file in chosen:
+        part = replace(source, name=str(folder / file), on_repeat=None)
+        for place, row in files.read(part, folder / file):
+            yield f"{file} {place}", row

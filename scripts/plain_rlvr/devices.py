@@ -1,0 +1,33 @@
+"""Which device a rank computes on. No other module of the package asks torch about GPUs."""
+
+import os
+
+import torch
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def gpu_gb() -> float | None:
+    """GiB of memory on each GPU, or None without one."""
+    return torch.cuda.get_device_properties(0).total_memory / 2**30 if gpu_count() else None
+
+
+def select() -> torch.device:
+    """This rank's GPU, made the current one, or else the CPU."""
+    if not gpu_count():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a new plan for every length of response
+    return device
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def release_cached_memory() -> None:
+    """Return the allocator's free blocks to the GPU, where vLLM's own allocator can have them."""
+    torch.cuda.empty_cache()

@@ -1,0 +1,228 @@
+"""A model on its ranks: DDP or FSDP2, LoRA, the optimizer and offloading. Every layout gives one rank's gradient."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from plain_rlvr import cpu, devices, forward, packing
+from plain_rlvr.console import require, warn
+from plain_rlvr.packing import PackedRow
+from plain_rlvr.setup import Setup
+from plain_rlvr.tensor_files import local_part, whole
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+class Model:
+    """A policy, reference or critic, placed on its pool of ranks. On other ranks `here` is False and it is empty."""
+
+    def __init__(self, setup: Setup, name: str, source: str, make_optimizer: MakeOptimizer | None) -> None:
+        args, ranks = setup.args, setup.ranks
+        self.name, self.ranks, self.trains = name, ranks, make_optimizer is not None
+        self.here = ranks.is_critic if name == "critic" else ranks.is_actor
+        self.uses_adapters = True
+        self.last_loss: Tensor | None = None
+        self._plan, self._metrics = setup.plan, setup.metrics
+        self._on_cpu = not devices.is_accelerator(ranks.device)
+        self._budget_is_default = args.micro_batch_tokens is None
+        self._loss: float | Tensor = 0.0
+        self._skipped_in_a_row = 0
+        self._adapters: dict[str, Any] = {}
+        self._keeps_gradients = False
+        setup.models[name] = self
+        if not self.here:
+            return
+
+        self.network = forward.load(source, name == "critic", args.seed, args.temperature, self._plan.dtype)
+        self.network.requires_grad_(self.trains)
+        if self.trains and args.lora_rank:
+            self._add_adapters(args.lora_rank)
+        if self.trains and self._plan.activation_checkpointing:
+            self.network.lm.gradient_checkpointing_enable({"use_reentrant": False})
+        elif self.trains and self._on_cpu:
+            cpu.recompute_cheap_activations(self.network.lm)
+        self._place()
+        if reason := self.network.choose_paths(args.max_prompt_tokens + args.max_new_tokens, ranks.device):
+            warn(f"the {name} {reason}, so it takes one stock forward pass per response, which is slower")
+        self._wrapped: nn.Module = self.network
+        if make_optimizer:
+            self.optimizer = make_optimizer(list(self.trained_weights().values()))
+            if self._plan.parallel == "ddp" and ranks.pool_size > 1:
+                self._wrap_in_ddp()
+            elif self._plan.parallel == "ddp" and self._on_cpu and name == "policy":
+                cpu.keep_gradients_in_place(self.network.lm)
+                self._keeps_gradients = True
+
+    # What a script calls
+
+    def logprobs(self, micro: PackedRow) -> tuple[Tensor, Tensor]:
+        """A policy's log-prob of each response token at the sampling temperature [T], and the entropy there [T]."""
+        return self._wrapped(micro)
+
+    def values(self, micro: PackedRow) -> Tensor:
+        """A critic's value of the text before each response token [T]."""
+        return self._wrapped(micro)[0]
+
+    def backward(self, loss: Tensor) -> None:
+        """Add one micro-batch's part of the update's loss to the gradient."""
+        self.last_loss = loss * self.ranks.pool_size  # DDP and FSDP2 take the mean over ranks, and these parts add up
+        self.last_loss.backward()
+        self._loss += self.last_loss.detach()
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Clip the gradient (0: leave it), log the update's loss, and return the norm before clipping."""
+        norm = whole(nn.utils.clip_grad_norm_(self.trained_weights().values(), max_norm or math.inf))
+        self._metrics.log(f"{self.name}/loss", self._loss)
+        self._metrics.log(f"{self.name}/grad_norm", norm)
+        self._metrics.count(f"{self.name}/skipped_updates", not norm.isfinite())
+        self._loss = 0.0
+        self._skipped_in_a_row = 0 if norm.isfinite() else self._skipped_in_a_row + 1
+        require(
+            self._skipped_in_a_row < 5,
+            f"the {self.name}'s gradient was not finite in 5 updates in a row; lower the learning rate, or look for "
+            "a division by zero in the loss. The last checkpoint is intact",
+        )
+        return norm
+
+    def zero_grad(self) -> None:
+        """Clear the gradient, and free it unless it has a fixed place, as in DDP's buckets."""
+        self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+
+    def set_lr(self, lr: float) -> None:
+        """Set and log the learning rate."""
+        require(lr >= 0, f"the {self.name}'s learning rate must be 0 or more, not {lr}")
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self._metrics.log(f"{self.name}/lr", lr)
+
+    # What batches, engines and checkpoints call
+
+    def own_micro_batches(self, responses: Sequence[packing.Tokens], rows: Tensor) -> list[list[int]]:
+        """This rank's rows for each micro-batch. All ranks get equally many, since FSDP2 communicates in every one."""
+        budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0
+        if budget and self._on_cpu and self._budget_is_default:
+            budget = cpu.micro_batch_tokens(max((len(response.prompt_ids) for response in responses), default=0))
+        copy_cost = 0 if self._on_cpu else 1 / 12  # about the share of a token's activations that keys and values take
+        shares = packing.partition(responses, sorted(rows.tolist()), self.ranks.pool_size)
+        packed = [packing.pack(responses, share, budget, copy_cost) for share in shares]
+        own = packed[self.ranks.pool_rank]
+        return own + [[]] * (max(1, *map(len, packed)) - len(own))
+
+    def accumulating(self) -> AbstractContextManager:
+        """Within this, DDP adds to the gradient without reducing it over ranks."""
+        return self._wrapped.no_sync() if isinstance(self._wrapped, DistributedDataParallel) else nullcontext()
+
+    def infer(self, row: PackedRow) -> Tensor:
+        """Log-probs or values [T], without gradient."""
+        for adapter in self._adapters.values():
+            adapter.set_scale("default", int(self.uses_adapters))
+        output = self.network.infer(row)
+        for adapter in self._adapters.values():
+            adapter.set_scale("default", 1)
+        return output
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+
+    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights under their own names, one whole tensor at a time. Adapters are added to a copy of the base."""
+        for name, weight in self.network.lm.named_parameters():
+            if ".lora_" in name:
+                continue
+            tensor = whole(weight)
+            if adapter := self._adapters.get(name.removesuffix(".base_layer.weight")):
+                b, a = (whole(matrix["default"].weight) for matrix in (adapter.lora_B, adapter.lora_A))
+                delta = b @ a
+                tensor = tensor + adapter.scaling["default"] * (delta.T if adapter.fan_in_fan_out else delta)
+            yield name.replace(".base_layer", ""), tensor
+
+    # Loading
+
+    def _add_adapters(self, rank: int) -> None:
+        import peft
+
+        lm = self.network.lm
+        conv1d = any(isinstance(module, transformers.Conv1D) for module in lm.modules())
+        self.lora_config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=conv1d)
+        peft.inject_adapter_in_model(self.lora_config, lm)
+        for name, module in lm.named_modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                self._adapters[name] = module
+
+    def _place(self) -> None:
+        """Copy the weights to the device one decoder layer at a time. FSDP2 shards each before the next is read."""
+        network, device, dtype = self.network, self.ranks.device, self._plan.dtype
+        layers = [module for module in network.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+        placed = set()
+        for module in [*layers, network]:
+            for weight in module.parameters():
+                if not isinstance(weight, DTensor) and id(weight) not in placed:
+                    # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
+                    narrow = not self.trains or (not weight.requires_grad and weight.dtype == dtype)
+                    weight.data = weight.data.to(device, dtype if narrow else torch.float32, copy=True)
+                    placed.add(id(weight))
+            if self._plan.parallel == "fsdp":
+                precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+                mesh = dist.init_device_mesh(device.type, (self.ranks.pool_size,))
+                fully_shard(module, mesh=mesh, mp_policy=precision)
+        for buffer in network.buffers():
+            buffer.data = buffer.data.to(device)
+
+    def _wrap_in_ddp(self) -> None:
+        self._wrapped = DistributedDataParallel(self.network, gradient_as_bucket_view=True, forward_sync_buffers=False)
+        self._keeps_gradients = True
+        # DDP settles its buckets in two passes. Empty ones here keep the order of its sums the same after a resume,
+        # and make the gradients views of the buckets before a second copy of them could pile up.
+        for _ in range(2):
+            empty = PackedRow([(torch.arange(1), [])], self.ranks.device)
+            self._wrapped(empty)[0].sum().backward()
+
+
+def load_policy(setup: Setup, make_optimizer: MakeOptimizer | None) -> Model:
+    """The model that samples. `make_optimizer` gets its trainable weights; without one it is frozen."""
+    return Model(setup, "policy", setup.args.model, make_optimizer)
+
+
+def load_reference(setup: Setup) -> Model:
+    """The policy as it began. Under LoRA that is the loaded policy with its adapters off, not a second copy."""
+    if not setup.args.lora_rank:
+        return Model(setup, "reference", setup.args.model, None)
+    reference = copy.copy(setup.models["policy"])
+    reference.uses_adapters = False
+    return reference
+
+
+def load_critic(setup: Setup, source: str, make_optimizer: MakeOptimizer) -> Model:
+    """A value model: a reward model with its own head, or a language model with a new one."""
+    return Model(setup, "critic", source, make_optimizer)
+
+
+@contextmanager
+def offloaded(models: Iterable[Model]) -> Iterator[None]:
+    """Keep all but the policy's weights in host memory. Only storage moves, so DDP's and FSDP2's hooks stay valid."""
+    tensors: list[Tensor] = []
+    for model in filter(lambda model: model.here, models):
+        if model.name != "policy":
+            tensors += model.network.parameters()
+        if model.trains:
+            tensors += [x for state in model.optimizer.state.values() for x in state.values() if x.dim()]
+    parked = []
+    for tensor in tensors:
+        storage = local_part(tensor).untyped_storage()
+        parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
+        storage.resize_(0)
+    yield
+    devices.release_cached_memory()
+    for storage, on_host in parked:
+        storage.resize_(on_host.nbytes())
+        storage.copy_(on_host)

@@ -1,0 +1,135 @@
+"""Find a model by folder, Hub id or short name, and read its files. What is missing is explained in one line."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors import SafetensorError
+
+_OWNERS = {
+    "qwen": "Qwen",
+    "smollm": "HuggingFaceTB",
+    "llama": "meta-llama",
+    "meta-llama": "meta-llama",
+    "deepseek": "deepseek-ai",
+}
+
+_PUBLISHED_FIELDS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+    "max_position_embeddings",
+)
+# An instruction-tuned model has its base model's shape. The context is the shorter of the two.
+_PUBLISHED = {
+    "qwen/qwen2.5-0.5b": ("qwen2", 24, 896, 4864, 14, 2, 151936, True, 32768),
+    "qwen/qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True, 32768),
+    "qwen/qwen2.5-7b": ("qwen2", 28, 3584, 18944, 28, 4, 152064, False, 32768),
+    "qwen/qwen2.5-14b": ("qwen2", 48, 5120, 13824, 40, 8, 152064, False, 32768),
+    "qwen/qwen2.5-32b": ("qwen2", 64, 5120, 27648, 40, 8, 152064, False, 32768),
+    "deepseek-ai/deepseek-math-7b": ("llama", 30, 4096, 11008, 32, 32, 102400, False, 4096),
+}
+
+
+def resolve_model(name: str) -> str:
+    """Return the folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder."""
+    if name.startswith("~/"):
+        return str(Path(name).expanduser())
+    if Path(name).is_dir() or "/" in name:
+        return name
+    for family, owner in _OWNERS.items():
+        if name.lower().startswith(family):
+            return f"{owner}/{name}"
+    return name
+
+
+def load_config(name: str, flag: str = "--model") -> Any:
+    """Return the transformers config of a model, or exit with a message that names `flag`."""
+    source = resolve_model(name)
+    try:
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {flag} {name}: {_explain_failure(source, error)}") from None
+
+
+def _explain_failure(source: str, error: Exception) -> str:
+    """Say why the config at `source` did not load, and how to mend it."""
+    path = Path(source)
+    if (path / "model" / "config.json").is_file():
+        return f"this is a run folder; pass its model, {path / 'model'}"
+    if path.is_file():
+        return "this is a file; pass the folder that holds config.json and the weights"
+    if path.is_dir() and not (path / "config.json").is_file():
+        return "the folder has no config.json; pass a folder written by save_pretrained"
+    if path.is_dir() or isinstance(error, ValueError):
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        return f"cannot read its config.json ({reason}); use a model that transformers supports without custom code"
+    if source.startswith((".", "/")) or source.count("/") > 1:
+        return "there is no such folder; check the path"
+    if isinstance(error.__cause__, GatedRepoError):
+        return f"{source} is gated; accept its licence on the Hub, then run `hf auth login`"
+    if isinstance(error.__cause__, RepositoryNotFoundError):
+        return f"there is no such folder, and the Hub has no {source}; check the spelling, or run `hf auth login`"
+    return f"there is no such folder, and {source} could not be fetched from the Hub; check the name and the network"
+
+
+def load_config_or_published(name: str, flag: str = "--model") -> Any:
+    """Like `load_config`, but fall back on a well-known model's published shape, which is good for planning only."""
+    try:
+        return load_config(name, flag)
+    except SystemExit:
+        source = resolve_model(name)
+        published = _PUBLISHED.get(source.lower().removesuffix("-instruct"))
+        if published is None:
+            raise
+    print(f"notice: the config of {source} could not be fetched; planning from its published shape", file=sys.stderr)
+    model_type, *values = published
+    return transformers.AutoConfig.for_model(model_type, **dict(zip(_PUBLISHED_FIELDS, values, strict=True)))
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(resolve_model(name))
+    except (OSError, ValueError, TypeError) as error:
+        raise SystemExit(f"error: --model {name} has no usable tokenizer: {str(error).splitlines()[0]}") from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers builds when it finds no files
+        raise SystemExit(f"error: --model {name} has no tokenizer files; save its tokenizer into the same folder")
+    return tokenizer
+
+
+def load_stop_ids(name: str, tokenizer: Any) -> list[int]:
+    """Every id that ends a response: those of the tokenizer, the config and the generation config together."""
+    sources = [tokenizer, load_config(name)]
+    with suppress(OSError):  # a generation config is optional
+        sources.append(transformers.GenerationConfig.from_pretrained(resolve_model(name)))
+    stop_ids: list[int] = []
+    for source in sources:
+        ids = getattr(source, "eos_token_id", None)
+        stop_ids += [] if ids is None else [ids] if isinstance(ids, int) else ids
+    return list(dict.fromkeys(stop_ids))
+
+
+def is_reward_model(config: Any) -> bool:
+    return any(name.endswith("SequenceClassification") for name in config.architectures or ())
+
+
+def load_weights(name: str) -> Any:
+    """A language or reward model without dropout. Its weights are mapped from the files as stored, not yet read."""
+    config = load_config(name)
+    for key, value in config.to_dict().items():  # eval() would do this too, but turns activation checkpointing off
+        if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
+            setattr(config, key, 0.0)
+    loader = transformers.AutoModelForCausalLM
+    if is_reward_model(config):
+        loader = transformers.AutoModelForSequenceClassification
+    try:
+        return loader.from_pretrained(resolve_model(name), config=config, dtype="auto")
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SystemExit(f"error: cannot load the weights of {name}: {str(error).splitlines()[0]}") from None

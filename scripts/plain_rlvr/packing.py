@@ -1,0 +1,116 @@
+"""Sequence packing and load balancing: which rank runs each response, and in which micro-batch.
+
+Every response is run exactly once, so the number of ranks and the token budget change a gradient only by rounding.
+A row of a batch is one response, and the responses of a group share one `prompt_ids` tensor.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Tokens(Protocol):
+    """What packing needs to know of a response."""
+
+    prompt_ids: Tensor
+    ids: Tensor
+
+
+class PackedRow:
+    """One unpadded row of model input: each prompt once, then its responses, whose positions continue the prompt's."""
+
+    def __init__(self, groups: Iterable[tuple[Tensor, list[Tensor]]], device: torch.device) -> None:
+        ids, positions, segments = [], [], []
+        sources, targets = [torch.arange(0)], [torch.arange(0)]
+        end = 0
+        for prompt, responses in groups:
+            ids.append(prompt)
+            positions.append(torch.arange(len(prompt)))
+            segments.append((len(prompt), True))
+            end += len(prompt)
+            last_of_prompt = torch.tensor([end - 1])
+            for response in responses:
+                # The one shift: token t is predicted from the position before it, so the last token is no input.
+                inputs = len(response) - 1
+                ids.append(response[:inputs])
+                positions.append(torch.arange(inputs) + len(prompt))
+                segments += [(inputs, False)] if inputs else []
+                sources += [last_of_prompt, torch.arange(end, end + inputs)]
+                targets.append(response)
+                end += inputs
+        self.ids, self.positions = (torch.cat(x)[None].to(device, torch.int64) for x in (ids, positions))
+        self.sources, self.targets = (torch.cat(x).to(device, torch.int64) for x in (sources, targets))  # [T]
+        self.segments = segments
+
+
+def deal(sizes: Sequence[int], parts: int) -> list[list[int]]:
+    """Partition the indices of `sizes` into parts of nearly equal total size."""
+    size, owner = np.array(sizes, dtype=np.int64), np.zeros(len(sizes), dtype=np.int64)
+    heap = [(0, part) for part in range(parts)]
+    for item in np.argsort(-size, kind="stable").tolist():  # the largest first, to the lightest part
+        load, owner[item] = heap[0]
+        heapq.heapreplace(heap, (load + sizes[item], heap[0][1]))
+    while len(sizes) > parts:  # then the best swap with the lightest or heaviest part, while one evens the loads
+        loads = np.bincount(owner, size, parts)
+        if loads.max() <= 1.01 * loads.min():
+            break
+        extreme = np.flatnonzero((loads[owner] == loads.min()) | (loads[owner] == loads.max()))
+        moved = size[extreme, None] - size
+        gain = moved * (loads[owner[extreme], None] - loads[owner] - moved)
+        if gain.max() <= 0:
+            break
+        first, second = np.unravel_index(gain.argmax(), gain.shape)
+        owner[extreme[first]], owner[second] = owner[second], owner[extreme[first]]
+    return [np.flatnonzero(owner == part).tolist() for part in range(parts)]
+
+
+def by_prompt(responses: Sequence[Tokens], rows: Iterable[int]) -> list[list[int]]:
+    return [list(run) for _, run in itertools.groupby(rows, lambda row: id(responses[row].prompt_ids))]
+
+
+def token_count(responses: Sequence[Tokens], rows: Iterable[int]) -> int:
+    """What sorted rows cost to run together."""
+    return sum(
+        len(responses[group[0]].prompt_ids) + sum(len(responses[row].ids) for row in group)
+        for group in by_prompt(responses, rows)
+    )
+
+
+def pack(responses: Sequence[Tokens], rows: list[int], budget: int, copy_cost: float = 0) -> list[list[int]]:
+    """Cut sorted rows into runs of at most `budget` tokens. A longer response gets a run of its own.
+
+    A group begins in a run that is partly used only if all of it fits, or enough to be worth a copy of its prompt.
+    Attention keeps a copy of the prompt's keys and values per response, which counts as `copy_cost` of the prompt.
+    """
+    runs: list[list[int]] = []
+    room = 0.0
+    for group in by_prompt(responses, rows):
+        prompt = len(responses[group[0]].prompt_ids)
+        costs = [len(responses[row].ids) + prompt * copy_cost for row in group]
+        joins = room >= min(prompt + sum(costs), 4 * prompt)
+        room = room - prompt if joins else 0
+        for row, cost in zip(group, costs, strict=True):
+            if cost > room:
+                runs.append([])
+                room = budget - prompt
+            runs[-1].append(row)
+            room -= cost
+    return runs
+
+
+def partition(responses: Sequence[Tokens], rows: list[int], ranks: int) -> list[list[int]]:
+    """Each rank's rows, in even token loads. Groups stay whole if loads are then within 5%, or else are cut finer."""
+    groups, mean_load = by_prompt(responses, rows), token_count(responses, rows) // ranks
+    for limit in (2 * mean_load, mean_load // 4, 0):
+        pieces = [piece for group in groups for piece in pack(responses, group, limit)]
+        parts = deal([token_count(responses, piece) for piece in pieces], ranks)
+        shares = [sorted(row for index in part for row in pieces[index]) for part in parts]
+        loads = [token_count(responses, share) for share in shares]
+        if max(loads) <= 1.05 * min(loads):
+            break
+    return shares

@@ -1,0 +1,90 @@
+"""This process's place in the job, and the collectives that join all ranks. Their number changes only rounding."""
+
+import atexit
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plain_rlvr import devices, launch
+from plain_rlvr.reward_worker import Result
+
+Sample = tuple[np.ndarray, np.ndarray]
+"""A response's token ids, and the sampler's log-probs of them."""
+
+_groups: dict[str, Any] = {}  # like the default group, the group of all ranks lasts as long as the process
+# Dropping a group joins its threads. One that frees a tensor while Python shuts down aborts the process.
+atexit.register(_groups.clear)
+
+
+class Ranks:
+    """The last `critic_ranks` ranks are the critic's pool, and the others the actor's.
+
+    Each pool has its own default process group, which is all that DDP, FSDP2 and vLLM ever see. One more gloo group
+    joins all ranks, for CPU data.
+    """
+
+    def __init__(self, critic_ranks: int, seconds: float, needs_group: bool) -> None:
+        self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.actors = self.world_size - critic_ranks
+        self.is_actor = self.rank < self.actors
+        self.is_critic = not critic_ranks or not self.is_actor
+        self.pool_rank = self.rank if self.is_actor else self.rank - self.actors
+        self.pool_size = self.actors if self.is_actor else critic_ranks
+        self.device = devices.select()
+        if (self.world_size > 1 or needs_group) and not dist.is_initialized():
+            timeout = timedelta(seconds=seconds)
+            store = launch.open_store(timeout)
+            dist.init_process_group(
+                dist.get_default_backend_for_device(self.device),
+                store=dist.PrefixStore("actor" if self.is_actor else "critic", store),
+                rank=self.pool_rank,
+                world_size=self.pool_size,
+                timeout=timeout,
+            )
+            _groups["all"] = dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.rank, self.world_size, timeout)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up a CPU tensor over all ranks, in place. Where each rank fills its own part of zeros, this gathers."""
+        if self.world_size > 1:
+            _groups["all"].allreduce([tensor]).wait()
+        return tensor
+
+    def any_in_pool(self, mask: Tensor) -> Tensor:
+        """Where a mask is true on any rank of this pool."""
+        counts = mask.to(self.device, torch.int32)
+        if self.pool_size > 1:
+            dist.all_reduce(counts)
+        return counts.cpu() > 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small JSON value, in rank order."""
+        data = np.frombuffer(json.dumps(value).encode(), dtype=np.uint8)
+        sizes = torch.zeros(self.world_size, dtype=torch.int64)
+        sizes[self.rank] = len(data)
+        joined = torch.zeros(int(self.sum(sizes).sum()), dtype=torch.uint8)
+        parts = [part.numpy() for part in joined.split(sizes.tolist())]
+        parts[self.rank][:] = data
+        self.sum(joined)
+        return [json.loads(part.tobytes()) for part in parts]
+
+    def gather_samples(
+        self, samples: dict[int, Sample], results: list[Result]
+    ) -> Iterator[tuple[Tensor, Tensor, Result]]:
+        """Every rank's ids, log-probs and results, in order. Per-token vectors travel as two flat arrays."""
+        own = [(row, len(samples[row][0]), vars(result)) for row, result in zip(samples, results, strict=True)]
+        _, lengths, all_results = zip(*sorted(itertools.chain(*self.gather(own))), strict=True)
+        flat = torch.zeros(sum(lengths), dtype=torch.int32), torch.zeros(sum(lengths))
+        ids, logprobs = (vector.split(lengths) for vector in flat)
+        for row, sample in samples.items():
+            ids[row].numpy()[:], logprobs[row].numpy()[:] = sample
+        for vector in flat:
+            self.sum(vector)
+        return zip(ids, logprobs, (Result(**result) for result in all_results), strict=True)

@@ -1,0 +1,147 @@
+"""The steps of a run: when to evaluate, log, save and stop. A resumed run equals an unbroken one."""
+
+import copy
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import torch
+from tqdm import tqdm
+
+from plain_rlvr import checkpoint, launch, report, run_folder
+from plain_rlvr.console import require, say
+from plain_rlvr.settings import Args
+from plain_rlvr.setup import Setup
+
+
+class Sampling(Protocol):
+    """What a run asks of `common.Sampler`."""
+
+    def evaluate(self) -> tuple[dict[str, float], list[dict[str, Any]]]: ...
+    def record(self, response: Any) -> dict[str, Any]: ...
+    def logprob_gap(self, batch: Any) -> float: ...
+
+
+class Run(Setup):
+    """A set-up with a run folder: it counts the steps, evaluates, logs, saves and resumes. Rank 0 keeps the folder."""
+
+    def __init__(self, args: Args, reference: bool = False, critic: str | None = None, critic_ranks: int = 0) -> None:
+        require(args.data, "--data is empty; name a file, a folder or a Hub id")
+        script = Path(getattr(sys.modules.get(type(args).__module__), "__file__", "run")).stem
+        args.out = args.out or f"runs/{script}-{Path(args.model).name}-seed{args.seed}"
+        super().__init__(args, reference, critic, critic_ranks)
+        train, reward = self.task.train, self.task.reward
+        assert train is not None
+        self._path = Path(args.out)
+        self._folder = run_folder.RunFolder(self._path) if self.ranks.rank == 0 else None
+        contents = {"the script": script, "--data": train.fingerprint, "--reward": reward.fingerprint}
+        self._saved_step, exported = self.ranks.gather(self._folder and self._folder.open(args, contents))[0]
+        require(self._path.is_dir(), f"rank {self.ranks.rank} does not see --out {args.out}; use a shared file system")
+        self._step: int = self._saved_step or 0
+        self._progress: dict[str, Any] = {}  # the state and the metrics after the last finished step
+        if exported and self._step >= args.steps:
+            say(f"{args.out} has finished its {self._step} steps; a larger --steps extends it.")
+            self.close()
+            raise SystemExit(0)
+
+    def steps(self, sampler: Sampling) -> Iterator[int]:
+        """Load the newest checkpoint, or evaluate the untrained model, and count the remaining steps from 1."""
+        metrics: dict[str, Any] = {}
+        if self._saved_step is not None:
+            progress = checkpoint.load(self._path, self._step, self.models.values())
+            self.state.update(progress["state"])
+            metrics = progress["metrics"]
+            say(f"Resuming {self.args.out} after step {self._step}.")
+        if self._folder:
+            self._folder.start_logs(self._step, evaluated="time/eval" in metrics)
+        with closing(self), launch.catching_signals(self.interrupted.set):
+            self._conclude(sampler, metrics)
+            remaining, quiet = range(self._step + 1, self.args.steps + 1), True if self.ranks.rank else None
+            for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
+                self._began = time.perf_counter()
+                yield step
+            self._save()
+            self._export()
+            if self._folder:
+                say(report.summary(self._path))
+            if self._folder and self.args.plot:
+                from plain_rlvr import curves  # matplotlib is slow to import
+
+                curves.plot([self._path], self._path / "curves.png")
+        self.ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes
+
+    def end_step(self, sampler: Sampling, batch: Any) -> None:
+        """Check the sampler against the trainer, then evaluate, log and save as is due."""
+        metrics = self.metrics.collect(self.ranks)
+        metrics["time/step"] = time.perf_counter() - self._began
+        metrics["time/update"] = metrics["time/step"] - metrics.setdefault("time/sample", 0.0)
+        if len(batch) and metrics.get("tokens/sampled"):  # responses from earlier steps say nothing of the sampler
+            self._check_gap(sampler, batch, metrics)
+        self._step += 1
+        if self._folder:
+            shown = batch.responses[:: max(1, len(batch) // 4)][:4]
+            self._folder.append("samples.jsonl", self._step, [sampler.record(response) for response in shown])
+        self._conclude(sampler, metrics)
+        if self.args.save_every and self._step % self.args.save_every == 0:
+            self._save()
+        if self._is_interrupted() and self._step < self.args.steps:
+            self.stop("Interrupted.")
+
+    def stop(self, message: str) -> NoReturn:
+        """Save the run as it was after the last step and end the program. All ranks call this, before any update."""
+        self.sampling.close()
+        if self._progress:  # before `steps`, the models do not hold the run's weights yet
+            self._save()
+            if not self._is_interrupted():
+                self._export()
+            message += f" Step {self._step} is saved in {self.args.out}; the same command resumes."
+        self.close()
+        self.ranks.gather(None)
+        raise SystemExit(message if self._folder else 1)
+
+    def close(self) -> None:
+        """End the verifier's workers and wandb, and unlock the folder. `steps` does this when it ends in any way."""
+        self.task.reward.close()
+        if self._folder:
+            self._folder.close()
+
+    def _is_interrupted(self) -> bool:
+        return any(self.ranks.gather(self.interrupted.is_set()))
+
+    def _check_gap(self, sampler: Sampling, batch: Any, metrics: dict[str, Any]) -> None:
+        if "sampler/logprob_gap" not in metrics and "policy/loss" not in metrics:  # as in critic warm-up
+            metrics["sampler/logprob_gap"] = sampler.logprob_gap(batch)
+        gap = metrics.get("sampler/logprob_gap", 0)
+        limit = self.args.max_logprob_gap or (0.005 if self.plan.dtype == torch.float32 else 0.25)
+        require(
+            not gap > limit,
+            f"the sampler's log-probs differ from the trainer's by {gap:.3g} per token at step {self._step + 1}, so "
+            f"its weights are probably stale; this step is not saved. If the gap is only rounding, raise "
+            f"--max-logprob-gap above {limit} and consider --tis-cap 2",
+        )
+
+    def _conclude(self, sampler: Sampling, metrics: dict[str, Any]) -> None:
+        """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
+        self._progress = {"state": copy.deepcopy(self.state), "metrics": metrics}
+        due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
+        if due and "time/eval" not in metrics:
+            scores, shown = sampler.evaluate()
+            metrics |= scores
+            if self._folder:
+                self._folder.append("eval_samples.jsonl", self._step, shown)
+        if self._folder and metrics:
+            self._folder.log_step(self._step, metrics)
+            say(report.describe_step(self._step, self.args.steps, metrics))
+
+    def _save(self) -> None:
+        if self._saved_step != self._step:
+            checkpoint.save(self._path, self._step, self._progress, self.models.values(), self.ranks)
+            self._saved_step = self._step
+            if self._folder:
+                self._folder.prune(self.args.keep_checkpoints)
+
+    def _export(self) -> None:
+        checkpoint.export(self._path, self._step, self.models["policy"], self.args, self.task)

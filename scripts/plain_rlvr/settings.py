@@ -1,0 +1,149 @@
+"""The flags that all scripts share, and how a command line is read. A bad value is refused before anything loads."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import tyro
+
+from plain_rlvr.console import flag, require, warn
+
+
+@dataclass(kw_only=True)
+class Args:
+    """Flags about the machine and the files. Each script adds its paper's settings and fills in the first block."""
+
+    model: str
+    data: str
+    eval_data: tuple[str, ...]
+    steps: int
+    prompts_per_step: int
+    group_size: int
+    minibatch_size: int
+    max_prompt_tokens: int
+    max_new_tokens: int
+    temperature: float
+    eval_samples: int
+    eval_top_p: float
+
+    reward: str = "math"
+    """The verifier: math, dapo (that paper's string matcher), code, last-number, FILE.py or FILE.py:function."""
+    reward_timeout: float | None = None
+    """Seconds that the verifier may spend on one response. By default the reward file decides."""
+    reward_workers: int | None = None
+    """Verifier processes per rank. By default the ranks of a node share its cores."""
+    prompt_key: str | None = None
+    """The column with the question or the chat messages; a.b reads a nested one. Usual names are found unasked."""
+    answer_key: str | None = None
+    """The column with the reference answer, likewise."""
+    instruction: str | None = None
+    """Text added to each bare question; '' adds nothing. By default it asks for the form that --reward reads."""
+    long_prompts: Literal["drop", "cut"] = "drop"
+    """Leave out prompts over --max-prompt-tokens, or cut them from the left. Both are reported."""
+
+    out: str = ""
+    """The run folder, by default runs/SCRIPT-MODEL-seedN. The same command again resumes the run in it."""
+    seed: int = 0
+    """Seeds the order of the problems, every response, and new weights."""
+    eval_every: int = 5
+    """Steps between evaluations, besides one at the start and one at the end. 0 loads no evaluation data."""
+    eval_problems: int | None = None
+    """Evaluate on only the first so many problems of each set."""
+    save_every: int = 5
+    """Steps between checkpoints, besides one at the end. 0 saves only then."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay on disk."""
+    save_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Precision of model/. bfloat16 halves its size and rounds small updates away."""
+    accept_changes: bool = False
+    """Resume although settings, data or reward differ from those that the run began with."""
+    track: bool = False
+    """Send the metrics to wandb as well."""
+    wandb_project: str = "plain-rlvr"
+    """The wandb project for --track."""
+    plot: bool = False
+    """Draw curves.png in the run folder at the end."""
+
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """What samples: auto is vLLM on CUDA and the torch sampler elsewhere."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """How ranks share a model: auto is DDP where the memory plan says that it fits."""
+    nproc: int | None = None
+    """Ranks to start on this machine: by default one per visible GPU, else 1. Ignored under torchrun."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank on all linear layers but the head, with alpha = rank. 0 trains all weights."""
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of the arithmetic: auto is bfloat16 on a GPU. Trained weights and optimizer state are always fp32."""
+    micro_batch_tokens: int | None = None
+    """Tokens per forward pass, a memory setting only. By default the memory plan decides, as for the next four."""
+    tensor_parallel: int | None = None
+    """GPUs per vLLM engine."""
+    vllm_share: float | None = None
+    """The share of each GPU's memory that vLLM takes while it is awake."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer's activations in the backward pass."""
+    offload: bool | None = None
+    """Keep optimizer state, critic and reference in host memory while sampling."""
+    max_logprob_gap: float | None = None
+    """Stop if sampler and trainer differ by more than this per token, on average: 0.005 in fp32, 0.25 in bf16."""
+    rank_timeout: float = 7200
+    """Seconds that a rank waits for the others before it ends the job."""
+    dry_run: bool = False
+    """Print the settings, the memory plan and the data report, and load no weights."""
+    plan_for: str | None = None
+    """Make a dry run for other hardware: 32x80 is 32 GPUs of 80 GB."""
+
+
+ArgsT = TypeVar("ArgsT", bound=Args)
+_POSITIVE = """
+    steps prompts_per_step group_size minibatch_size max_prompt_tokens max_new_tokens temperature eval_samples
+    eval_top_p reward_timeout reward_workers eval_problems keep_checkpoints nproc micro_batch_tokens tensor_parallel
+    rank_timeout
+"""
+
+
+def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
+    """Read the command line. A preset changes the defaults, so explicit flags win over it."""
+    words = sys.argv[1:] if argv is None else list(argv)
+    parse = functools.partial(tyro.cli, schema, args=words)
+    preset = presets.get(getattr(parse(), "preset", None) or "", {})
+    args = parse(default=schema(**preset))
+    if not any(word.replace("_", "-").startswith("--minibatch-size") for word in words):
+        args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
+    return args
+
+
+def _fit_minibatch(default: int, responses: int) -> int:
+    """The divisor of a step's responses that is nearest in ratio to the default size."""
+    divisors = [size for size in range(1, responses + 1) if responses % size == 0]
+    size = min(divisors, key=lambda size: max(size / default, default / size), default=default)
+    if size != default and responses > default:
+        warn(f"the default --minibatch-size {default} does not divide a step's {responses} responses, so it is {size}")
+    return size
+
+
+def require_nonnegative(args: Args, names: str) -> None:
+    """Refuse a negative value in any of these settings, whose names are separated by spaces."""
+    for name in names.split():
+        value = getattr(args, name)
+        require(not isinstance(value, int | float) or value >= 0, f"{flag(name)} must be 0 or more, not {value}")
+
+
+def check(args: Args) -> None:
+    """Refuse impossible values of the shared flags. What a script's own flags may be is up to the script."""
+    for name, value in vars(args).items():
+        require(not isinstance(value, float) or not math.isnan(value), f"{flag(name)} must be a number, not nan")
+        require(
+            name not in _POSITIVE.split() or value is None or value > 0, f"{flag(name)} must be above 0, not {value}"
+        )
+    require_nonnegative(args, " ".join(Args.__annotations__))
+    require(args.eval_top_p <= 1, "--eval-top-p is a share of the probability, so at most 1")
+    responses = args.prompts_per_step * args.group_size
+    require(
+        responses % args.minibatch_size == 0,
+        f"--minibatch-size {args.minibatch_size} must divide the {responses} responses of a step "
+        f"(--prompts-per-step {args.prompts_per_step} x --group-size {args.group_size})",
+    )

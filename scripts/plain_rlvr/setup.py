@@ -1,0 +1,143 @@
+"""What a run prepares first: settings, memory plan, task and ranks. A mistake in any is told before weights load."""
+
+import importlib.util
+import sys
+import threading
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+import transformers
+from torch import Tensor
+
+from plain_rlvr import cpu, devices, launch, memory_plan, model_files, settings
+from plain_rlvr.console import require, say, warn
+from plain_rlvr.memory_terms import measure
+from plain_rlvr.metrics import Metrics
+from plain_rlvr.ranks import Ranks
+from plain_rlvr.settings import Args
+from plain_rlvr.task import Task
+
+if TYPE_CHECKING:
+    from plain_rlvr.model import Model
+
+
+class Setup:
+    """The parts of a run. A model or sampler takes those that it needs when it is made, and keeps no `Setup`.
+
+    `reference` and `critic` (the critic's checkpoint) tell the memory plan which other models will be loaded.
+    """
+
+    def __init__(self, args: Args, reference: bool = False, critic: str | None = None, critic_ranks: int = 0) -> None:
+        settings.check(args)
+        transformers.logging.disable_progress_bar()
+        self.args = args
+        self.state: dict[str, Any] = {"problems_drawn": 0}
+        """What a checkpoint holds besides tensors. A script may add JSON values that are equal on all ranks."""
+        self.metrics = Metrics()
+        self.models: dict[str, Model] = {}
+        self.interrupted = threading.Event()
+        self.sampling = ExitStack()
+        """Closing it puts the engine to sleep and brings offloaded tensors back."""
+
+        self.plan = _plan(args, reference, critic, critic_ranks)
+        if args.dry_run or args.plan_for:
+            _dry_run(args, self.plan)
+        if not self.plan.fits:
+            chosen = args.parallel != "auto" or args.micro_batch_tokens or args.tensor_parallel
+            require(chosen, f"this run does not fit. {self.plan.advice} To try anyway, set --parallel.")
+            warn(f"by the memory plan this run does not fit. {self.plan.advice}")
+        self.task = Task(args)
+        needs_group = self.plan.engine == "vllm" or self.plan.parallel == "fsdp"
+        self.ranks = Ranks(critic_ranks, args.rank_timeout, needs_group)
+        if not devices.is_accelerator(self.ranks.device):
+            cpu.reuse_freed_memory()
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Add to a metric. The step reports the mean of all the numbers given, over all calls and ranks."""
+        self.metrics.log(name, value)
+
+    def mean(self, name: str) -> float:
+        """The mean of what this rank has logged under a name in this step, or NaN if that is nothing."""
+        return self.metrics.mean(name)
+
+    def count(self, name: str, amount: float) -> None:
+        """Add to a metric that the step reports as a total. Where ranks differ, the largest total counts."""
+        self.metrics.count(name, amount)
+
+    def stop(self, message: str) -> NoReturn:
+        """End the program on all ranks, which must all call this."""
+        self.sampling.close()
+        raise SystemExit(message)
+
+
+def _plan(args: Args, reference: bool, critic: str | None, critic_ranks: int) -> memory_plan.Plan:
+    gpus, gpu_gb = launch.world_size(args), devices.gpu_gb()
+    if args.plan_for:
+        gpus, gpu_gb = memory_plan.parse_hardware(args.plan_for)
+    load_config = model_files.load_config_or_published if args.plan_for else model_files.load_config
+    config = load_config(args.model)
+    _fit_context(args, config)
+    if critic:
+        critic_config = load_config(critic, "--critic-model")
+        _fit_context(args, critic_config)
+        require(
+            critic_config.vocab_size == config.vocab_size,
+            f"--critic-model {critic} has another vocabulary than --model; choose one of the same family",
+        )
+    job = memory_plan.job_for(
+        args,
+        policy=measure(config),
+        critic=measure(critic_config, critic=True) if critic else None,
+        critic_ranks=critic_ranks,
+        reference=reference,
+        gpus=gpus,
+        gpu_gb=gpu_gb,
+        engine=_choose_engine(args, on_gpu=bool(gpu_gb)),
+        host_bytes=psutil.virtual_memory().total,
+        compute_bytes=2 if args.compute_dtype == "bfloat16" or (args.compute_dtype == "auto" and gpu_gb) else 4,
+    )
+    plan = memory_plan.make(job)
+    if gpu_gb or args.dry_run:
+        say(plan.table)
+    return plan
+
+
+def _choose_engine(args: Args, on_gpu: bool) -> str:
+    has_vllm = bool(args.plan_for or importlib.util.find_spec("vllm"))
+    require(has_vllm or args.engine != "vllm", "--engine vllm needs `pip install vllm==0.32.0`")
+    if args.engine != "auto":
+        return args.engine
+    if on_gpu and not has_vllm:
+        warn("vLLM is not installed, so the much slower torch sampler is used; `pip install vllm==0.32.0`")
+    return "vllm" if on_gpu and has_vllm else "torch"
+
+
+def _fit_context(args: Args, config: Any) -> None:
+    """The script's default prompt limit gives way to a short context. Any other limit must fit."""
+    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    room = context - args.max_new_tokens
+    is_default = args.max_prompt_tokens == getattr(type(args), "max_prompt_tokens", None)
+    if is_default and 0 < room < args.max_prompt_tokens:
+        warn(f"the model's context of {context} tokens leaves {room} for a prompt")
+        args.max_prompt_tokens = room
+    require(
+        args.max_prompt_tokens <= room,
+        f"--max-prompt-tokens {args.max_prompt_tokens} plus --max-new-tokens {args.max_new_tokens} is more than "
+        f"the model's context of {context} tokens; lower them",
+    )
+
+
+def _dry_run(args: Args, plan: memory_plan.Plan) -> NoReturn:
+    say("\n".join(["settings", *(f"  {name} = {value!r}" for name, value in vars(args).items())]))
+    try:
+        task = Task(args)
+        if task.train:
+            prompt = task.tokenizer.decode(task.encode(task.train.problems[0]))
+            say(f"The first prompt, as the model sees it:\n{prompt}")
+    except SystemExit as error:
+        if not args.plan_for:
+            raise
+        warn(f"planned without a data report ({error})")  # the machine that plans may lack the data
+    require(plan.fits, f"this run does not fit. {plan.advice}")
+    raise SystemExit(0)

@@ -1,0 +1,373 @@
+"""Reward for code: the fraction of tests that the response's last Python block passes, each in a fresh sandbox.
+
+The answer is a dict, or its JSON text, in one of these forms:
+
+    {"inputs": [...], "outputs": [...]}                     stdin and stdout (APPS, TACO)
+    {"inputs": [...], "outputs": [...], "fn_name": "f"}     function calls (APPS, TACO, PRIME)
+    {"asserts": [...], "setup": "..."}                      asserts (MBPP); a bare list works too
+    {"test": "...", "entry_point": "f", "setup": "..."}     a check(candidate) function (HumanEval)
+
+Expected values never enter the program's process. See docs/code.md for the rules and the limits.
+"""
+
+import ast
+import builtins
+import collections
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from plain_rlvr.sandbox import caller as sandbox
+from plain_rlvr.sandbox.supervisor import WALL_SECONDS_PER_CPU_SECOND
+
+INSTRUCTION = "Write the solution in Python, and end your answer with the whole program in one ```python code block."
+
+_SECONDS_VARIABLE = "PLAIN_RLVR_CODE_SECONDS"
+
+
+def _cpu_seconds() -> int:
+    """The CPU time that one test may use."""
+    value = os.environ.get(_SECONDS_VARIABLE, "1")
+    if not value.isdecimal() or int(value) < 1:
+        raise SystemExit(f"error: {_SECONDS_VARIABLE} is {value!r}; give a whole number of seconds, at least 1")
+    return int(value)
+
+
+TIMEOUT = 300.0 * _cpu_seconds()
+
+# A program that hangs on each of 200 tests would hold up its batch. Once failed tests have taken as long as this
+# many hangs, the rest count as failed.
+_MAX_HANGS = 20
+
+_FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[^`]*")
+_PYTHON_TAG = re.compile(r"py(thon)?[23]?", re.IGNORECASE)
+_STATEMENTS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Call)
+
+# LeetCode's starter code uses these without importing them.
+_SOLUTION_PRELUDE = """
+from typing import *
+from collections import *
+from functools import cache, cmp_to_key, lru_cache, reduce
+import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
+"""
+
+# Tests may use these without importing them. Taken from the program, they would let it bend the comparison.
+_TEST_IMPORTS = {name: f"from collections import {name}" for name in collections.__all__} | {
+    "Decimal": "from decimal import Decimal",
+    "Fraction": "from fractions import Fraction",
+    "isclose": "from math import isclose",
+    "np": "import numpy as np",
+    "numpy": "import numpy",
+}
+
+
+def score(response: str, answer: Any) -> float:
+    """The fraction of tests passed."""
+    tests = _read_tests(answer)
+    return sum(_outcomes(response, tests)) / len(tests)
+
+
+def all_or_nothing(response: str, answer: Any) -> float:
+    """1 if every test passes, else 0. Stops at the first failure."""
+    return float(all(_outcomes(response, _read_tests(answer))))
+
+
+def extract(response: str) -> str | None:
+    """The last closed Python block after any thinking. An untagged block counts unless it is sample output."""
+    final = response.rpartition("</think>")[2]
+    if final.lstrip().startswith("<think>"):
+        return None
+    blocks = [(language, code) for language, code in _fenced_blocks(final) if code.strip()]
+    for language, code in reversed(blocks):
+        if _PYTHON_TAG.fullmatch(language) or (not language and _looks_like_program(code)):
+            return code
+    return next((code for language, code in reversed(blocks) if not language), None)
+
+
+def check_answer(answer: Any) -> None:
+    """Raise ValueError if the tests are unreadable or there are none."""
+    _read_tests(answer)
+
+
+def check_setup() -> None:
+    """Refuse to start where programs cannot be isolated, or where a correct one does not pass."""
+    try:
+        missing = sandbox.check_isolation()
+    except RuntimeError as error:
+        raise SystemExit(f"error: {error}") from None
+    if missing:
+        print(f"warning: {sandbox.OPT_OUT}=1, so generated code runs without {'; '.join(missing)}", file=sys.stderr)
+    failure = sandbox.run({"kind": "script", "program": "import csv"}).failure
+    if failure is not None:
+        raise SystemExit(f"error: {sys.executable} does not run in the sandbox ({failure}); try another Python")
+
+
+# The three kinds of test
+
+
+@dataclass(frozen=True)
+class _StdinTest:
+    """Feed a text to the program and compare what it prints."""
+
+    stdin: str
+    expected: str
+
+    def passes(self, program: str) -> bool:
+        job = {"kind": "script", "program": program}
+        result = sandbox.run(job, self.stdin.encode(errors="replace"), _cpu_seconds())
+        return result.failure is None and _trim(result.stdout.decode(errors="replace")) == _trim(self.expected)
+
+
+@dataclass(frozen=True)
+class _CallTest:
+    """Call a function and compare what it returns, after a JSON round trip."""
+
+    name: str
+    arguments: list[Any]
+    accepted: list[Any]
+
+    def passes(self, program: str) -> bool:
+        prelude = _SOLUTION_PRELUDE if re.search(r"^class Solution\b", program, re.MULTILINE) else ""
+        job = {"kind": "call", "program": program, "prelude": prelude, "name": self.name, "arguments": self.arguments}
+        result = sandbox.run(job, cpu_seconds=_cpu_seconds())
+        try:
+            return result.failure is None and json.loads(result.reply) in self.accepted
+        except (ValueError, RecursionError):
+            return False
+
+
+@dataclass(frozen=True)
+class _AssertTest:
+    """Run test code in a sandbox of its own, from which it calls into the program's."""
+
+    setup: str
+    test: str
+    prelude: str
+    """The part of the set-up that the program sees too."""
+    entry_point: str | None = None
+
+    def passes(self, program: str) -> bool:
+        prelude, stub = self.prelude, self.entry_point
+        # In HumanEval's own format, the program is the body of the prompt's last function.
+        if self.entry_point is not None and program.lstrip("\n")[0] in " \t":
+            program, prelude, stub = f"{prelude}\n{program}", "", None
+        imports, names = _outside_names(self.setup, self.test, self.entry_point)
+        server = {"kind": "serve", "program": program, "prelude": prelude, "stub": stub}
+        checker = {
+            "kind": "check",
+            "setup": self.setup,
+            "test": self.test,
+            "imports": imports,
+            "names": names,
+            "entry_point": self.entry_point,
+        }
+        return sandbox.run_pair(server, checker, _cpu_seconds()) is None
+
+
+_Test = _StdinTest | _CallTest | _AssertTest
+
+
+def _outcomes(response: str, tests: list[_Test]) -> Iterator[bool]:
+    """Run the tests in order, yielding whether each passed."""
+    program = extract(response)
+    patience = float(_MAX_HANGS * WALL_SECONDS_PER_CPU_SECOND * _cpu_seconds())
+    for test in tests:
+        start = time.monotonic()
+        passed = program is not None and patience > 0 and test.passes(program)
+        if not passed:
+            patience -= time.monotonic() - start
+        yield passed
+
+
+def _trim(output: str) -> str:
+    """Drop trailing spaces and trailing blank lines."""
+    return "\n".join(line.rstrip() for line in output.split("\n")).rstrip("\n")
+
+
+def _outside_names(setup: str, test: str, entry_point: str | None) -> tuple[str, list[str]]:
+    """Decide where a test's names come from. Returns the checker's own imports, and the names left to the program.
+
+    Built-ins and standard modules are the checker's, or a program could pass by redefining `sorted` or `math`.
+    """
+    setup_nodes, test_nodes = list(ast.walk(_parse(setup))), list(ast.walk(_parse(test)))
+    nodes = setup_nodes + test_nodes
+    variables = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in variables if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    bound |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    free = {node.id for node in variables} - bound - set(vars(builtins))
+
+    dotted = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
+    imports = {name: f"import {name}" for name in free & dotted & sys.stdlib_module_names}
+    imports |= {name: _TEST_IMPORTS[name] for name in free & _TEST_IMPORTS.keys()}
+    names = (free - imports.keys()) | ({entry_point} if entry_point else set())
+
+    if not names:
+        # The task is then to write a function that is named like one of those, as in `assert sum(10, 15) == 6`.
+        called = [node.func for node in test_nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+        names = set([function.id for function in called if function.id not in bound][:1])
+    return "\n".join(line for name, line in imports.items() if name not in names), sorted(names)
+
+
+# Reading an answer
+
+
+def _read_tests(answer: Any) -> list[_Test]:
+    """Turn an answer in any of the forms into a list of at least one test."""
+    if isinstance(answer, str):
+        answer = _from_json(answer, "the tests are")
+    if isinstance(answer, list):
+        answer = {"asserts": answer}
+    if not isinstance(answer, dict):
+        raise ValueError(f"the tests are {answer!r:.40}, not a JSON object")
+
+    # Arrow tables give every row every key, with None where it does not apply.
+    if answer.get("asserts") is not None:
+        tests = _assert_tests(_field(answer, "asserts", list), _text(answer.get("setup") or ""))
+    elif answer.get("test") is not None:
+        setup = _text(answer.get("setup") or "")
+        tests = _check_tests(_field(answer, "test", str), _field(answer, "entry_point", str), setup)
+    elif answer.get("inputs") is not None:
+        inputs, outputs = _field(answer, "inputs", list), _field(answer, "outputs", list)
+        if len(inputs) != len(outputs):
+            raise ValueError(f"the tests have {len(inputs)} inputs but {len(outputs)} outputs")
+        if answer.get("fn_name"):
+            tests = _call_tests(_field(answer, "fn_name", str), inputs, outputs)
+        else:
+            tests = [_StdinTest(_text(stdin), _text(stdout)) for stdin, stdout in zip(inputs, outputs, strict=True)]
+    else:
+        raise ValueError('the tests need "inputs" and "outputs", or "asserts", or "test" and "entry_point"')
+    if not tests:
+        raise ValueError("there are no tests")
+    return tests
+
+
+def _call_tests(name: str, inputs: list[Any], outputs: list[Any]) -> list[_Test]:
+    """Read argument lists and values, or PRIME's strings with one JSON value per line."""
+    if all(isinstance(arguments, str) for arguments in inputs):
+        inputs = [[_from_json(line, "an argument is") for line in text.split("\n") if line.strip()] for text in inputs]
+        outputs = [_from_json(output, "an output is") if isinstance(output, str) else output for output in outputs]
+    if not all(isinstance(arguments, list) for arguments in inputs):
+        raise ValueError('with "fn_name", each input must be a list of arguments, or a string of JSON lines')
+    # APPS wraps some problems' outputs in one-element lists, and nothing tells these from real one-element lists.
+    wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)
+    return [
+        _CallTest(name, arguments, [output, output[0]] if wrapped else [output])
+        for arguments, output in zip(inputs, outputs, strict=True)
+    ]
+
+
+def _assert_tests(asserts: list[Any], setup: str) -> list[_Test]:
+    """Make one test of each string. The program sees only the set-up's imports."""
+    for test in asserts:
+        if not isinstance(test, str) or not _parse(test).body:
+            raise ValueError(f"each assert must be a string of Python, not {test!r:.40}")
+    imports = [ast.unparse(node) for node in _parse(setup).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return [_AssertTest(setup, test.strip(), prelude="\n".join(imports)) for test in asserts]
+
+
+def _check_tests(source: str, entry_point: str, setup: str) -> list[_Test]:
+    """Split check(candidate) into one test per assert, each with the other statements that precede it."""
+    if setup.rstrip().endswith(":"):
+        setup = f"{setup.rstrip()}\n    pass\n"
+    _parse(setup)
+    module = _parse(source)
+    checks = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == "check"]
+    if not checks or not entry_point.isidentifier():
+        raise ValueError('"test" must define check(candidate), and "entry_point" must name a function')
+    check = checks[-1]
+    module.body = [node for node in module.body if not _calls_check(node)]
+
+    bodies: list[list[ast.stmt]] = []
+    shared: list[ast.stmt] = []
+    untested = False
+    for statement in check.body:
+        # `assert True` and a stray `print` would be rewards for nothing.
+        can_fail = any(isinstance(node, ast.Name) and node.id != "print" for node in ast.walk(statement))
+        if not isinstance(statement, ast.Assert):
+            shared.append(statement)
+            untested = untested or can_fail
+        elif can_fail:
+            bodies.append([*shared, statement])
+            untested = False
+    if untested:
+        bodies.append(shared)
+
+    tests: list[_Test] = []
+    for body in bodies:
+        check.body = body
+        tests.append(_AssertTest(setup, f"{ast.unparse(module)}\ncheck({entry_point})", setup, entry_point))
+    return tests
+
+
+def _calls_check(statement: ast.stmt) -> bool:
+    """Whether this is the call of check() with which some data sets end their test code."""
+    return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("check(")
+
+
+def _field(answer: dict[str, Any], key: str, kind: type) -> Any:
+    """A required field of the answer."""
+    if not isinstance(answer.get(key), kind):
+        raise ValueError(f'"{key}" must be a {kind.__name__}, not {answer.get(key)!r:.40}')
+    return answer[key]
+
+
+def _text(value: Any) -> str:
+    """A text, which data sets also give as a number or as a list of lines."""
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise ValueError(f'expected text or a list of lines, not {value!r:.40}; function calls need "fn_name"')
+    return "\n".join(map(str, lines))
+
+
+def _from_json(text: str, subject: str) -> Any:
+    """Parse JSON, saying what failed to parse."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{subject} not JSON: {text!r:.40} ({error})") from None
+
+
+def _parse(source: str) -> ast.Module:
+    """Parse Python without running it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source.strip())
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"the tests are not valid Python: {source!r:.40} ({error})") from None
+
+
+# Reading a response
+
+
+def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the language and the code of each closed block, without the indentation of its fence."""
+    opening = None
+    lines: list[str] = []
+    for line in text.replace("\r\n", "\n").split("\n"):
+        if opening is None:
+            opening, lines = _FENCE.fullmatch(line), []
+            continue
+        indentation = opening["before"] if opening["before"].isspace() else ""
+        line = line.removeprefix(indentation)
+        if line.rstrip().endswith(opening["fence"]):
+            lines.append(line.rstrip().rstrip("`"))
+            yield opening["language"], "\n".join(lines).rstrip() + "\n"
+            opening = None
+        else:
+            lines.append(line)
+
+
+def _looks_like_program(code: str) -> bool:
+    """Whether an untagged block is Python that does something."""
+    try:
+        return any(isinstance(node, _STATEMENTS) for node in ast.walk(_parse(code)))
+    except ValueError:
+        return False

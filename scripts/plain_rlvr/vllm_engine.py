@@ -1,0 +1,89 @@
+"""vLLM in the trainer's process. It samples from the policy's newest weights, and frees the GPU while it sleeps."""
+
+import itertools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plain_rlvr import devices, model_files
+from plain_rlvr.memory_plan import Plan
+from plain_rlvr.model import Model
+from plain_rlvr.ranks import Sample
+from plain_rlvr.settings import Args
+
+
+class VllmEngine:
+    """Consecutive ranks form one tensor-parallel engine, and must give it the same requests."""
+
+    def __init__(self, args: Args, plan: Plan, stop_ids: list[int], interrupted: threading.Event) -> None:
+        for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
+            os.environ.setdefault(name, value)
+        import vllm
+
+        self._args, self._stop_ids, self._interrupted, self._vllm = args, stop_ids, interrupted, vllm
+        options: dict[str, Any] = {"gpu_memory_utilization": args.vllm_share or plan.vllm_share}
+        if not devices.gpu_count():
+            options = {"enforce_eager": True, "kv_cache_memory_bytes": plan.cache_bytes // 8, "block_size": 32}
+            options["compilation_config"] = {"custom_ops": ["none"]}
+        max_tokens = args.max_prompt_tokens + args.max_new_tokens
+        self._llm = vllm.LLM(
+            model_files.resolve_model(args.model),
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=plan.tensor_parallel,
+            dtype=plan.dtype,
+            load_format="dummy",  # every wake-up brings all weights
+            max_model_len=max_tokens,
+            max_num_seqs=256,
+            max_num_batched_tokens=min(8192, 256 * max_tokens),
+            enable_sleep_mode=True,
+            enable_prefix_caching=True,
+            logprobs_mode="processed_logprobs",
+            generation_config="vllm",
+            **options,
+        )
+        self.sleep()
+
+    def wake(self, policy: Model) -> None:
+        devices.release_cached_memory()
+        self._llm.wake_up(tags=["weights"])
+        self._llm.apply_model(lambda model: model.load_weights(policy.merged_weights()))
+        devices.release_cached_memory()
+        self._llm.wake_up(tags=["kv_cache"])
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)  # frees the weights and the cache, and forgets cached prefixes
+
+    def generate(self, prompts: list[Tensor], seeds: list[int], top_p: float) -> list[Sample]:
+        engine, samples = self._llm.llm_engine, {}
+        for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+            params = self._vllm.SamplingParams(
+                temperature=self._args.temperature,
+                top_p=top_p,
+                max_tokens=self._args.max_new_tokens,
+                stop_token_ids=self._stop_ids,
+                seed=seed,
+                logprobs=0,
+                detokenize=False,
+                output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+            )
+            engine.add_request(str(index), self._vllm.inputs.tokens_input(prompt.tolist()), params)
+        for turn in itertools.count():
+            if not engine.has_unfinished_requests() or (turn % 32 == 0 and self._engine_interrupted()):
+                break
+            for result in engine.step():
+                output = result.outputs[0]
+                logprobs = [top[token].logprob for top, token in zip(output.logprobs, output.token_ids, strict=True)]
+                samples[int(result.request_id)] = (np.array(output.token_ids, np.int32), np.array(logprobs, np.float32))
+        engine.abort_request([str(index) for index in range(len(prompts)) if index not in samples])
+        return [samples[index] for index in sorted(samples)]
+
+    def _engine_interrupted(self) -> bool:
+        """The ranks of one engine have to stop in the same turn."""
+        signals = torch.tensor(int(self._interrupted.is_set()))
+        dist.all_reduce(signals, group=self._vllm.distributed.get_tp_group().cpu_group)
+        return bool(signals)
