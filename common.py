@@ -39,7 +39,7 @@ from plain_rlvr.launch import launch
 from plain_rlvr.model import Model, load_critic, load_policy, load_reference, offloaded
 from plain_rlvr.packing import deal
 from plain_rlvr.ranks import Sample
-from plain_rlvr.reward_pool import check_results
+from plain_rlvr.reward_checks import RewardMonitor, check_results
 from plain_rlvr.reward_worker import Result
 from plain_rlvr.run import Run
 from plain_rlvr.settings import Args, parse_args, require_nonnegative
@@ -130,8 +130,13 @@ class Response:
 
     @property
     def score(self) -> float:
-        """The verifier's score in [0, 1], where 1 means correct."""
+        """The verifier's score, which is what is trained on."""
         return self.result.score
+
+    @property
+    def correct(self) -> float:
+        """From 0 to 1, where 1 means right. It is the score, unless the reward returns the two apart."""
+        return self.result.correct
 
 
 @functools.lru_cache(maxsize=2)
@@ -146,6 +151,7 @@ class Sampler:
         self._args, self._task, self._state = setup.args, setup.task, setup.state
         self._ranks, self._plan, self._models, self._metrics = setup.ranks, setup.plan, setup.models, setup.metrics
         self._interrupted, self._sampling, self._stop = setup.interrupted, setup.sampling, setup.stop
+        self._monitor = RewardMonitor(setup.args.reward, setup.task.reward.instruction)
         engine = VllmEngine if setup.plan.engine == "vllm" else TorchEngine
         self._engine = None
         if setup.ranks.is_actor:
@@ -174,11 +180,17 @@ class Sampler:
         groups = self._sample(chosen, self._args.group_size, top_p=1.0, stream=0, first=first)
 
         responses, log = list(itertools.chain(*groups)), self._metrics.log
-        log("train/accuracy", torch.tensor([response.score == 1 for response in responses]))
+        log("train/accuracy", torch.tensor([response.correct == 1 for response in responses]))
         log("train/response_length", torch.tensor([len(response.ids) for response in responses]))
         log("train/truncated", torch.tensor([response.truncated for response in responses]))
         for status in ("no_answer", "timeout", "error"):
             log(f"verifier/{status}", torch.tensor([response.result.status == status for response in responses]))
+        for source in self._task.train.sources if len(self._task.train.sources) > 1 else ():
+            own = [response.correct == 1 for response in responses if response.problem.source == source]
+            log(f"train/{source}/accuracy", torch.tensor(own))
+        for name in {name for response in responses for name in response.result.parts}:
+            parts = [response.result.parts[name] for response in responses if name in response.result.parts]
+            log(f"reward/{name}", torch.tensor(parts, dtype=torch.float64))
         self._metrics.count("tokens/sampled", sum(len(response.ids) for response in responses))
         return groups
 
@@ -199,13 +211,13 @@ class Sampler:
 
     def record(self, response: Response) -> dict[str, Any]:
         """A response as text, with its prompt, reference answer and score."""
-        prompt = response.problem.prompt
         return {
-            "question": prompt if isinstance(prompt, str) else prompt[-1]["content"],
+            "question": response.problem.question,
             "prompt": self._task.tokenizer.decode(response.prompt_ids.tolist()),
-            "response": self._task.decode(response.ids.tolist()),
+            "response": self._task.decode(response.problem, response.prompt_ids, response.ids.tolist()),
             "answer": response.problem.answer,
             "score": response.score,
+            "correct": response.correct,
             "status": response.result.status,
             "truncated": response.truncated,
         }
@@ -233,14 +245,17 @@ class Sampler:
             generated = self._engine.generate([prompts[row // size] for row in rows], seeds, top_p)
             samples = dict(list(zip(rows, generated, strict=False))[ranks.rank % width :: width])
         self._stop_if_interrupted()
-        asked = [problems[row // size] for row in samples]
-        results = self._task.score([ids.tolist() for ids, _ in samples.values()], asked)
+        texts = [
+            self._task.decode(problems[row // size], prompts[row // size], samples[row][0].tolist()) for row in samples
+        ]
+        results = self._task.score(texts, [problems[row // size] for row in samples])
         self._stop_if_interrupted()  # a signal to the whole job also ends the programs that a verifier is running
         responses = []
         for row, (ids, logprobs, result) in enumerate(ranks.gather_samples(samples, results)):
             truncated = int(ids[-1]) not in self._task.stop_ids
             responses.append(Response(problems[row // size], prompts[row // size], ids, logprobs, truncated, result))
         check_results([response.result for response in responses])
+        self._monitor.watch(responses, self.record)
         return [responses[start : start + size] for start in range(0, len(responses), size)]
 
     def _stop_if_interrupted(self) -> None:
@@ -259,6 +274,7 @@ class Batch:
         self.lengths = torch.tensor([len(response.ids) for response in responses], dtype=torch.int64)  # [B]
         self.prompt_lengths = torch.tensor([len(response.prompt_ids) for response in responses], dtype=torch.int64)
         self.scores = torch.tensor([response.score for response in responses], dtype=torch.float32)  # [B]
+        self.correct = torch.tensor([response.correct for response in responses], dtype=torch.float32)  # [B]
         self.truncated = torch.tensor([response.truncated for response in responses], dtype=torch.bool)  # [B]
         self.sampler_logprobs = torch.cat([torch.zeros(0), *(x.sampler_logprobs for x in responses)])  # [N]
 
@@ -344,17 +360,18 @@ def _majority_is_right(group: list[Response]) -> bool:
     """Responses without an answer do not vote, and a tie goes to the answer that was sampled first."""
     voters = [response for response in group if response.result.extracted is not None]
     votes = Counter(response.result.extracted for response in voters)
-    return bool(voters) and max(voters, key=lambda response: votes[response.result.extracted]).score == 1
+    return bool(voters) and max(voters, key=lambda response: votes[response.result.extracted]).correct == 1
 
 
 def evaluation_metrics(groups: list[list[Response]]) -> dict[str, float]:
     """avg@k with its standard error over problems, pass@k and maj@k, from k responses to each problem."""
     responses, k = list(itertools.chain(*groups)), len(groups[0])
-    accuracy = np.array([[response.score == 1 for response in group] for group in groups]).mean(axis=1)  # [P]
+    accuracy = np.array([[response.correct == 1 for response in group] for group in groups]).mean(axis=1)  # [P]
     metrics = {
         f"avg@{k}": accuracy.mean(),
         "stderr": accuracy.std(ddof=1) / len(groups) ** 0.5 if len(groups) > 1 else math.nan,
         f"pass@{k}": (accuracy > 0).mean(),
+        "score": np.mean([response.score for response in responses]),
         "finished": np.mean([not response.truncated for response in responses]),
         "response_length": np.mean([len(response.ids) for response in responses]),
     }

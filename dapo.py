@@ -1,7 +1,7 @@
 """DAPO, from "DAPO: An Open-Source LLM Reinforcement Learning System at Scale" (arXiv 2503.14476, March 2025).
 
 Maximise the mean over all tokens of  min(ρA, clip(ρ, 1−ε_low, 1+ε_high) A),  where ρ is a token's probability now
-over its probability when it was sampled, on groups whose scores are not all equal (Eq. 8). There is no KL term.
+over its probability when it was sampled, on groups with right and wrong responses (Eq. 8). There is no KL term.
 
     clip-higher                §3.1   clipped_loss        off: --clip-high 0.2
     dynamic sampling           §3.2   dynamic_sampling    off: --no-dynamic-sampling
@@ -36,8 +36,8 @@ class Args(common.Args):
 
     model: str = "Qwen2.5-32B"
     """A folder, a Hub id or a short name."""
-    data: str = "BytedTsinghua-SIA/DAPO-Math-17k"
-    """Training problems: a file, a folder or a Hub id."""
+    data: str | tuple[str, ...] = "BytedTsinghua-SIA/DAPO-Math-17k"
+    """Training problems: files, folders or Hub ids."""
     eval_data: tuple[str, ...] = ("BytedTsinghua-SIA/AIME-2024",)
     """Evaluation problems, one or more sets."""
     eval_samples: int = 32
@@ -82,7 +82,7 @@ class Args(common.Args):
     dual_clip: float | None = 10.0
     """Bound on the ratio of a token with a negative advantage, c (run script). None turns it off."""
     dynamic_sampling: bool = True
-    """Train only on groups whose scores differ, and sample until the batch is full (§3.2)."""
+    """Train only on groups with right and wrong responses, and sample until the batch is full (§3.2)."""
     max_rounds: int = 10
     """Most rounds of sampling in a step (run script). A round has at most three batches of prompts."""
     fixed_rounds: bool = False
@@ -135,7 +135,7 @@ def dynamic_sampling(args: Args, run: common.Run, sampler: common.Sampler) -> li
     kept: list[list[common.Response]] = []
     for _ in range(args.max_rounds):
         drawn += sampler.rollout(round_size(args, run, len(kept), len(drawn)))
-        kept = [group for group in drawn if len({response.score for response in group}) > 1]  # Eq. 11
+        kept = [group for group in drawn if len({response.correct for response in group}) > 1]  # Eq. 11
         run.count("sampling/rounds", 1)
         if len(kept) >= args.prompts_per_step:
             break
@@ -269,7 +269,7 @@ def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.
         accuracy = run.mean("train/accuracy")
         cause = "too easy; use harder ones" if accuracy > 0.5 else "too hard; use easier ones or more --max-new-tokens"
         run.stop(
-            f"error: in {args.max_rounds} rounds no group had responses with different scores (accuracy "
+            f"error: in {args.max_rounds} rounds no group had both right and wrong responses (accuracy "
             f"{accuracy:.0%}). The problems are {cause}, or add --no-dynamic-sampling."
         )
     if len(groups) < args.prompts_per_step:
@@ -281,7 +281,7 @@ def check_batch_is_usable(args: Args, run: common.Run, groups: list[list[common.
 
 def published_order(responses: int, seed: int, step: int) -> Tensor:
     """An order of the batch that scatters each group over ranks and mini-batches, as the published run's did."""
-    return torch.randperm(responses, generator=torch.Generator().manual_seed(seed * 10_007 + step))
+    return torch.randperm(responses, generator=torch.Generator().manual_seed((seed * 10_007 + step) % 2**64))
 
 
 def published_split(tokens: Tensor, rows: Tensor, ranks: int = 16, budget: int = 180_224) -> list[Tensor]:

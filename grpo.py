@@ -31,8 +31,8 @@ class Args(common.Args):
 
     model: str = "deepseek-ai/deepseek-math-7b-instruct"
     """A folder, a Hub id or a short name."""
-    data: str = "openai/gsm8k:main:train"
-    """Training problems: a file, a folder or a Hub id."""
+    data: str | tuple[str, ...] = "openai/gsm8k:main:train"
+    """Training problems: files, folders or Hub ids."""
     eval_data: tuple[str, ...] = ("openai/gsm8k:main:test",)
     """Evaluation problems, one or more sets."""
     eval_samples: int = 4

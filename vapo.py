@@ -35,8 +35,8 @@ class Args(common.Args):
 
     model: str = "Qwen2.5-32B"
     """A folder, a Hub id or a short name."""
-    data: str = "BytedTsinghua-SIA/DAPO-Math-17k"
-    """Training problems: a file, a folder or a Hub id (ours, as in DAPO)."""
+    data: str | tuple[str, ...] = "BytedTsinghua-SIA/DAPO-Math-17k"
+    """Training problems: files, folders or Hub ids (ours, as in DAPO)."""
     eval_data: tuple[str, ...] = ("BytedTsinghua-SIA/AIME-2024",)
     """Evaluation problems, one or more sets."""
     eval_samples: int = 32
@@ -215,7 +215,7 @@ def update_policy(
 ) -> None:
     """One optimizer step on the mini-batch `rows`."""
     weights = common.loss_weights(batch.lengths, rows, args.loss_agg, args.max_new_tokens)  # [B]
-    nll_weights = positive_weights(batch.lengths, rows, batch.scores)  # [B]
+    nll_weights = positive_weights(batch.lengths, rows, batch.correct)  # [B]
     for micro in common.micro_batches(policy, batch, rows):
         logprobs, entropy = policy.logprobs(micro)  # [T]
         old = logprobs.detach() if old_logprobs is None else micro.select(old_logprobs)
@@ -266,7 +266,7 @@ def main(args: Args) -> None:
         old_logprobs = common.predict(policy, batch) if needs_old else None  # [N]
         old_values = common.predict(critic, batch)  # [N]
 
-        # 2. Rewards. The verifier's score, from 0 to 1, is used as it is (ours).
+        # 2. Rewards. The verifier's score is used as it is (ours).
         kl, kl_coef = torch.zeros_like(old_values), args.kl_coef
         if reference and old_logprobs is not None:
             kl = kl_estimate(old_logprobs, common.predict(reference, batch), args.kl_estimator)  # [N]

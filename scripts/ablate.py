@@ -101,7 +101,7 @@ def _train(command: list[str], out: Path, threads: int) -> None:
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         status = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT, env=environment).returncode
     common.require(status == 0, f"{out.name} failed: {log.read_text().strip().rpartition(os.linesep)[2]} (see {log})")
-    print(f"{out.name} is done", flush=True)
+    common.say(f"{out.name} is done")
 
 
 def _accuracies(run: Path) -> list[float]:
@@ -123,7 +123,7 @@ def _report(args: Args, rows: list[Row]) -> None:
         each = ", ".join(f"{curve[-1]:.1f}" for curve in seeds)
         lines.append(f"| {row.name} | {mean:.1f} ± {error:.1f} | {each} | {row.published} |")
     (args.out / f"{args.paper}.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+    common.say("\n".join(lines))
 
     figure = Figure(figsize=(9, 1 + 0.35 * len(rows)), layout="constrained")
     here, paper = figure.subplots(1, 2, sharey=True)
@@ -149,11 +149,11 @@ def main(args: Args, flags: list[str]) -> None:
     rows = dapo_rows() if args.paper == "dapo" else vapo_rows(full)
     if args.print_commands:
         for row in rows:
-            print(shlex.join(["python", f"{args.paper}.py", *flags, *row.flags.split()]), f" # {row.name}")
+            common.say(shlex.join(["python", f"{args.paper}.py", *flags, *row.flags.split()]) + f"  # {row.name}")
         return
 
     if is_small and not (args.out / "task/model").exists():
-        print("Making the task and fine-tuning its model.", flush=True)
+        common.say("Making the task and fine-tuning its model.")
         chain_task.write(args.out / "task")
     cores = os.cpu_count() or 1
     jobs = args.jobs or (cores if is_small else 1)

@@ -7,13 +7,14 @@ import json
 import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
 
 from plain_rlvr import report, run_folder
+from plain_rlvr.settings import take_sources
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import common
@@ -45,6 +46,16 @@ class Args:
     """The column with the question."""
     answer_key: str | None = None
     """The column with the reference answer."""
+    prompt_template: str | None = None
+    """Jinja text or a file that makes the question from a row's columns. '' turns the run's off."""
+    system_prompt: str | None = None
+    """A system message for rows that have none."""
+    chat_template: str | None = None
+    """auto, none or a Jinja file."""
+    chat_template_kwargs: str | None = None
+    """Variables for the chat template, as JSON."""
+    continue_final_message: bool = False
+    """A row's final assistant message is the start of the response. It is also on if the run had it."""
     max_prompt_tokens: int | None = None
     """By default 1,024."""
     long_prompts: Literal["drop", "cut"] | None = None
@@ -75,6 +86,11 @@ _DEFAULTS: dict[str, Any] = {
     "instruction": None,
     "prompt_key": None,
     "answer_key": None,
+    "prompt_template": None,
+    "system_prompt": None,
+    "chat_template": "auto",
+    "chat_template_kwargs": "",
+    "continue_final_message": False,
     "max_prompt_tokens": 1024,
     "long_prompts": "drop",
     "max_new_tokens": 1024,
@@ -94,7 +110,7 @@ def sampling_settings(args: Args) -> common.Args:
     settings = {}
     for name, default in _DEFAULTS.items():
         given = getattr(args, _OWN_NAMES.get(name, name))
-        settings[name] = of_run.get(name, default) if given is None else given
+        settings[name] = of_run.get(name, default) if given is None or given is False else given
     common.require(settings["eval_data"], "name the problems with --data")
     return common.Args(
         model=model,
@@ -136,4 +152,5 @@ def main(args: common.Args) -> None:
 
 
 if __name__ == "__main__":
-    common.launch(main, sampling_settings(tyro.cli(Args)))
+    words, sources = take_sources(sys.argv[1:], ["data"])
+    common.launch(main, sampling_settings(replace(tyro.cli(Args, args=words), **sources)))  # type: ignore[arg-type]

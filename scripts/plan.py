@@ -9,7 +9,7 @@ from typing import Literal
 import tyro
 
 from plain_rlvr import memory_plan, model_files
-from plain_rlvr.console import flag, require
+from plain_rlvr.console import flag, require, say
 from plain_rlvr.memory_terms import measure
 
 
@@ -64,7 +64,7 @@ def main(args: Args) -> None:
         engine=args.engine,
     )
     plan = memory_plan.make(job)
-    print(plan.table, flush=True)
+    say(plan.table)
     require(plan.fits, f"{args.model} does not fit on {args.plan_for}. {plan.advice}")
 
 

@@ -9,6 +9,7 @@ faintly under its running mean. A panel for which no run has data is left out.
 import argparse
 from pathlib import Path
 
+from plain_rlvr.console import say
 from plain_rlvr.curves import plot
 
 
@@ -19,7 +20,7 @@ def main() -> None:
     args = parser.parse_args()
     out = args.out or args.runs[0] / "curves.png"
     plot(args.runs, out)
-    print(f"wrote {out}")
+    say(f"wrote {out}")
 
 
 if __name__ == "__main__":

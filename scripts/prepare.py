@@ -4,17 +4,17 @@ python scripts/prepare.py openai/gsm8k:test --model HuggingFaceTB/SmolLM2-135M-I
 """
 
 import argparse
-import io
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from plain_rlvr.console import require, say
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.data.overlap import overlap
 from plain_rlvr.data.problems import Problems, load
 from plain_rlvr.data.prompts import encode, render
+from plain_rlvr.settings import DATA_SETTINGS
 
 __all__ = ["Problem", "Problems", "encode", "load", "main", "overlap"]
 
@@ -40,36 +40,33 @@ def _write(problems: Sequence[Problem], path: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     """Print the report and the first problem, and write a clean copy if asked."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", help="a file, a folder, or a Hub id as org/name[:config][:split]")
-    parser.add_argument("--model", help="check lengths with this model's tokenizer, and show the prompt as it sees it")
-    parser.add_argument("--max-prompt-tokens", type=int, default=2048, help="with --model, drop longer prompts")
-    parser.add_argument("--instruction", default="", help="text to append to bare questions")
-    parser.add_argument("--prompt-key", help="the prompt's column; dots reach into nested ones")
-    parser.add_argument("--answer-key", help="the answer's column; dots reach into nested ones")
-    parser.add_argument("--out", type=Path, help="write the problems to this JSONL file")
+    add = parser.add_argument
+    add("source", nargs="*", help="files, folders, or Hub ids as org/name[:config][:split]; they are joined")
+    add("--data", nargs="+", action="extend", default=[], help="the same, as in training")
+    add("--model", help="check lengths with this model's tokenizer, and show the prompt as it sees it")
+    add("--max-prompt-tokens", type=int, default=2048, help="with --model, the limit on a prompt's length")
+    add("--long-prompts", choices=["drop", "cut"], default="drop", help="what happens to longer ones")
+    add("--instruction", default="", help="text to append to bare questions")
+    add("--prompt-key", help="the prompt's column; dots reach into nested ones")
+    add("--answer-key", help="the answer's column, likewise, or none")
+    add("--prompt-template", help="Jinja text, or a file of it, that makes the question from a row's columns")
+    add("--system-prompt", help="a system message for rows that have none")
+    add("--chat-template", default="auto", help="auto, none or a Jinja file")
+    add("--chat-template-kwargs", default="", help="variables for the chat template, as JSON")
+    add("--continue-final-message", action="store_true", help="keep a final assistant message, to be continued")
+    add("--out", type=Path, help="write the problems to this JSONL file")
     args = parser.parse_args(argv)
-    if args.out and args.out.resolve() == Path(args.source).resolve():
-        raise SystemExit(f"error: --out {args.out} would overwrite the source; give another name")
+    sources = args.source + args.data
+    require(sources, "name the data: a file, a folder or a Hub id")
+    overwrites = args.out and args.out.resolve() in [Path(source).resolve() for source in sources]
+    require(not overwrites, f"--out {args.out} would overwrite the source; give another name")
 
     tokenizer = _load_tokenizer(args.model) if args.model else None
-    data = load(
-        args.source,
-        tokenizer,
-        max_prompt_tokens=args.max_prompt_tokens,
-        instruction=args.instruction,
-        prompt_key=args.prompt_key,
-        answer_key=args.answer_key,
-        flag="data",
-    )
+    data = load(sources, tokenizer, flag="data", **{name: getattr(args, name) for name in DATA_SETTINGS})
     first = data.problems[0]
-    if tokenizer is None:
-        prompt = render(first.prompt, None)
-    else:
-        prompt = tokenizer.decode(encode(first, tokenizer, args.max_prompt_tokens))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    print(f"{data.report}\n  fingerprint: {data.fingerprint}")
-    print(f"\nFirst prompt:\n{prompt}\nIts answer: {str(first.answer)[:200]}")
+    prompt = tokenizer.decode(encode(first, tokenizer, args.max_prompt_tokens)) if tokenizer else render(first, None)
+    say(f"{data.report}\n  fingerprint: {data.fingerprint}")
+    say(f"\nFirst prompt:\n{prompt}\nIts answer: {str(first.answer)[:200]}")
     if args.out:
         _write(data.problems, args.out)
 

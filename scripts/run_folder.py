@@ -3,16 +3,17 @@
 import sys
 from pathlib import Path
 
+from plain_rlvr.console import say
 from plain_rlvr.report import summary
 from plain_rlvr.run_folder import checkpoint_path, find_damage, read_config, saved_steps
 
 
 def main(run: Path) -> None:
-    print(read_config(run)["command"])
+    say(read_config(run)["command"])
     damage = {step: find_damage(checkpoint_path(run, step)) for step in saved_steps(run)}
     for step, problem in damage.items():
-        print(f"checkpoint of step {step}: {problem or 'whole'}")
-    print(summary(run))
+        say(f"checkpoint of step {step}: {problem or 'whole'}")
+    say(summary(run))
     raise SystemExit(any(damage.values()))
 
 

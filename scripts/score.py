@@ -3,7 +3,7 @@
     python scripts/score.py REWARD FILE.jsonl
 
 REWARD is `math`, `dapo`, `code`, `last-number`, `FILE.py` or `FILE.py:function`: see docs/rewards.md. Each row holds a
-`response` and an `answer`. A reward file imports `untimed` from here.
+`response`, an `answer` and perhaps a `prompt`. A reward file imports `untimed` from here.
 """
 
 import argparse
@@ -14,7 +14,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from plain_rlvr.reward_pool import BUILT_IN, Pool, check_results
+from plain_rlvr.console import say, warn
+from plain_rlvr.reward_checks import check_results
+from plain_rlvr.reward_pool import BUILT_IN, Pool
 from plain_rlvr.reward_worker import Result, untimed
 
 __all__ = ["Pool", "Result", "check_results", "main", "score_file", "untimed"]
@@ -27,21 +29,32 @@ def score_file(reward: str, path: str) -> None:
     answers = [str(row["answer"]) if isinstance(row["answer"], int | float) else row["answer"] for row in rows]
     with Pool(reward) as pool:
         unreadable = pool.unreadable(answers)
-        results = pool.score([row["response"] for row in rows], answers, rows)
+        questions, dialogues = zip(*map(_dialogue, rows), strict=True)
+        results = pool.score([row["response"] for row in rows], answers, rows, questions, dialogues)
     for result in results:
-        print(json.dumps(asdict(result)))
+        say(json.dumps(asdict(result)))
 
     for index, reason in list(unreadable.items())[:5]:
-        print(f"warning: the answer of row {index + 1} is unreadable: {reason}", file=sys.stderr)
+        warn(f"the answer of row {index + 1} is unreadable: {reason}")
     statuses = Counter(result.status for result in results)
     mean = sum(result.score for result in results) / len(results)
     print(
-        f"{len(results)} rows, mean score {mean:.4f}; correct: {sum(result.score == 1 for result in results)}, "
+        f"{len(results)} rows, mean score {mean:.4f}; correct: {sum(result.correct == 1 for result in results)}, "
         f"no answer: {statuses['no_answer']}, timed out: {statuses['timeout']}, errors: {statuses['error']}, "
         f"unreadable answers: {len(unreadable)}",
         file=sys.stderr,
     )
     check_results(results)
+
+
+def _dialogue(row: dict[str, Any]) -> tuple[str | None, list[dict[str, Any]]]:
+    """The question in a row's `prompt`, which is text or messages, and the dialogue with the response."""
+    prompt = row.get("prompt") or []
+    messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt)}]
+    questions = [
+        message.get("content") for message in messages if isinstance(message, dict) and message.get("role") == "user"
+    ]
+    return questions[-1] if questions else None, [*messages, {"role": "assistant", "content": row["response"]}]
 
 
 def _read_rows(path: str) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from plain_rlvr.console import say
 from plain_rlvr.tensor_files import open_tensors
 
 if __name__ == "__main__":
@@ -10,4 +11,4 @@ if __name__ == "__main__":
         raise SystemExit("usage: python scripts/tensor_files.py FOLDER")
     for path in sorted(Path(sys.argv[1]).glob("*.safetensors")):
         for tensor_name, opened in open_tensors([path]).items():
-            print(path.name, tensor_name, opened.get_slice(tensor_name).get_shape(), sep="\t")
+            say(f"{path.name}\t{tensor_name}\t{opened.get_slice(tensor_name).get_shape()}")

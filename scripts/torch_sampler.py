@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from plain_rlvr import model_files
+from plain_rlvr.console import say
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.data.prompts import encode
 from plain_rlvr.torch_engine import Settings, generate
@@ -21,7 +22,7 @@ def main() -> None:
     prompt = torch.tensor(encode(Problem(args.question, "", {}), tokenizer, 2**20))
     settings = Settings(max_new_tokens=args.max_new_tokens, stop_ids=model_files.load_stop_ids(args.model, tokenizer))
     for ids, _ in generate(lm, [prompt] * args.samples, range(args.samples), settings):
-        print(repr(tokenizer.decode(ids.tolist(), skip_special_tokens=True)))
+        say(repr(tokenizer.decode(ids.tolist(), skip_special_tokens=True)))
 
 
 if __name__ == "__main__":

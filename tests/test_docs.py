@@ -157,7 +157,7 @@ def declared_flags():
                 for field in (line for line in node.body if isinstance(line, ast.AnnAssign)):
                     name = field.target.id.replace("_", "-")
                     flags |= {f"--{name}", f"--no-{name}"} if ast.unparse(field.annotation) == "bool" else {f"--{name}"}
-            elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "add_argument":
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("add", "parser.add_argument"):
                 flags |= {word.value for word in node.args if isinstance(word, ast.Constant)}
     for path in ROOT.glob("scripts/*.sh"):
         flags |= set(FLAG.findall(re.sub(r"# .*", "", path.read_text(encoding="utf-8"))))

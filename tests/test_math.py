@@ -118,4 +118,6 @@ def test_evaluation_metrics_by_hand():
         tiny.group([0], [[3]] * 4, [0, 0, 0, 0], [None] * 4),
     ]
     expected = {"avg@4": 0.25, "stderr": 0.25 / 3**0.5, "pass@4": 2 / 3, "maj@4": 1 / 3}
-    assert common.evaluation_metrics(groups) == pytest.approx(expected | {"finished": 1, "response_length": 1})
+    assert common.evaluation_metrics(groups) == pytest.approx(
+        expected | {"score": 0.25, "finished": 1, "response_length": 1}
+    )

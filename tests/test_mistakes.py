@@ -30,6 +30,10 @@ pytestmark = pytest.mark.usefixtures("in_files")
         ("grpo", "--minibatch-size 24", "--minibatch-size 24 must divide the 12"),
         ("grpo", "--max-new-tokens 120", "context of 128"),
         ("grpo", "--temperature 0", "--temperature must be above 0"),
+        ("grpo", "--reward-timeout inf", "--reward-timeout must be at most"),
+        ("grpo", "--rank-timeout 1e300", "--rank-timeout must be at most"),
+        ("grpo", f"--seed {2**64}", "--seed must be at most"),
+        ("grpo", "--vllm-share nan", "--vllm-share must be a number"),
         ("grpo", "--lr -1", "--lr must be 0 or more"),
         ("grpo", "--out train.jsonl/run", "cannot write train.jsonl/run"),
         ("grpo", "--out .", "holds files that a run would replace"),
@@ -51,6 +55,14 @@ def test_mistake(tmp_path, script, flags, message):
 def test_an_incomplete_model_folder(tmp_path, missing, message):
     shutil.copytree("model", tmp_path / "model", ignore=shutil.ignore_patterns(missing))
     with pytest.raises(SystemExit, match=message):
+        tiny.train("grpo", tmp_path / "run", f"--model {tmp_path}/model")
+
+
+@pytest.mark.parametrize("content", ['{"model_type": "llama", "hidd', "[]", ""])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_model_file(tmp_path, name, content):
+    (shutil.copytree("model", tmp_path / "model") / name).write_text(content)
+    with pytest.raises(SystemExit, match=f"^error: --model .*({name}|tokenizer)"):
         tiny.train("grpo", tmp_path / "run", f"--model {tmp_path}/model")
 
 

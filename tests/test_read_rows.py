@@ -220,4 +220,4 @@ def test_hub_failures_give_a_mend(monkeypatch, error, flag, mend):
 
 def test_short_names():
     names = ["data/gsm8k_test.jsonl.gz", "openai/gsm8k:test", "BytedTsinghua-SIA/AIME-2024", "sets/v1.5/"]
-    assert [sources.short_name(name) for name in names] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]
+    assert [sources.short_names([name])[name] for name in names] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]

@@ -122,7 +122,7 @@ def test_a_worker_that_dies_between_batches_costs_nothing(reward_file):
 
 
 def test_scores_must_be_numbers_from_0_to_1(reward_file):
-    bad = ["float('nan')", "float('inf')", "-1", "1.5", "None", "'1'", "{'score': 1}", "1 / 0"]
+    bad = ["float('nan')", "float('inf')", "-1", "1.5", "None", "'1'", "1 / 0"]
     with Pool(reward_file(), workers=1) as pool:
         results = run(pool, *(f"result = {value}" for value in bad))
         assert {(result.score, result.status) for result in results} == {(0, "error")}

@@ -55,3 +55,30 @@ def test_on_one_rank_a_skipped_sync_is_caught_and_the_run_resumes_with_fresh_wei
     done = train("dapo", "--no-dynamic-sampling --save-every 1", syncs=3)  # the first evaluation, and two steps
     assert done.returncode == 1 and "at step 3, so its weights are probably stale" in done.stderr, done.stderr[-6000:]
     check(train("dapo", "--no-dynamic-sampling --save-every 1"))
+
+
+LOAD = """
+import sys, torch, transformers
+if not torch.cuda.is_available():
+    import vllm_cpu_shim
+import vllm
+cpu = {"kv_cache_memory_bytes": 2**26, "block_size": 32, "compilation_config": {"custom_ops": ["none"]}}
+llm = vllm.LLM("run/model", dtype="float32", enforce_eager=True, max_model_len=64, **cpu)
+params = vllm.SamplingParams(max_tokens=1, logprobs=18, detokenize=False)
+found = llm.generate({"prompt_token_ids": [0, 4, 5, 6]}, params)[0].outputs[0].logprobs[0]
+logits = transformers.AutoModelForCausalLM.from_pretrained("run/model")(torch.tensor([[0, 4, 5, 6]])).logits[0, -1]
+torch.testing.assert_close(torch.tensor([found[i].logprob for i in range(18)]), logits.log_softmax(-1), rtol=0, atol=1e-3)
+"""
+
+
+@pytest.mark.parametrize("kind", tiny.MULTIMODAL)
+def test_a_multimodal_checkpoint_trains_and_its_export_loads(kind):
+    """The shim has kernels for full attention only, so these models have no other kind of layer."""
+    shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}
+    layers = {} if kind == "mistral3" else {"layer_types": ["full_attention"] * 2}
+    tiny.write_multimodal("whole", kind, **shape, **layers)
+    done = train("grpo", "--model whole --steps 2 --eval-every 0 --kl-coef 0")
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    assert max(row["sampler/logprob_gap"] for row in tiny.log("run")) < 1e-3
+    done = tiny.run([sys.executable, "-c", f"import sys; sys.path.append({str(tiny.ROOT / 'tests')!r})\n{LOAD}"])
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]

@@ -59,6 +59,31 @@ def write_model(folder, kind="llama", dtype=torch.float32, loader=transformers.A
     return str(folder)
 
 
+MULTIMODAL = ["gemma3", "qwen3_5", "mistral3"]
+
+
+def write_multimodal(folder, kind, **overrides):
+    """A random model with a vision tower. Returns it, as transformers loads it again."""
+    text = {"vocab_size": 18, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1, "initializer_range": 0.15}
+    text |= {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    text |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    if kind == "gemma3":
+        text |= {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    elif kind == "qwen3_5":
+        text |= {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 4}
+        text |= {"linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 16}
+    else:
+        text, vision = text | {"model_type": "mistral", "sliding_window": None}, vision | {"model_type": "pixtral"}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, text_config=text | overrides, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder)
+
+
 def write_task(folder, **model_settings):
     write_model(folder / "model", **model_settings)
     for name, numbers in {"train": [1, 22, 333, 4, 55555, 66], "test": [7, 88, 9]}.items():
@@ -70,7 +95,9 @@ def write_task(folder, **model_settings):
 
 def words(script, out, flags=""):
     """A script's command line for the tiny task. Later flags win."""
-    return shlex.split(f"{FLAGS} {CRITIC_FLAGS * (script in ('ppo', 'vapo'))} --out {out} {flags}")
+    own = [name for name in ("--data", "--eval-data") if f"{name} " in flags]  # these would be joined
+    defaults = re.sub(rf"({'|'.join(own)}) \S+", "", FLAGS) if own else FLAGS
+    return shlex.split(f"{defaults} {CRITIC_FLAGS * (script in ('ppo', 'vapo'))} --out {out} {flags}")
 
 
 def arguments(script, out, flags=""):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from plain_rlvr import cpu
 from plain_rlvr.devices import is_accelerator
 
 NAME = "plain_rlvr"
@@ -42,7 +43,7 @@ def attend_to_segments(
             outputs.append(_sdpa(own_q, own_k, own_v, scale))
             continue
         keys, values = torch.cat([prompt_k, own_k], dim=2), torch.cat([prompt_v, own_v], dim=2)
-        if length < prompt_length:
+        if length < prompt_length or (length < cpu.MASKED_TOKENS and not is_accelerator(q.device)):
             mask = torch.ones(length, prompt_length + length, dtype=torch.bool, device=q.device).tril(prompt_length)
             outputs.append(_sdpa(own_q, keys, values, scale, mask))
         else:  # a mask would grow with the square of the length, so pad the queries to make the plain causal one fit

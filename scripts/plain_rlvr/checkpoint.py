@@ -47,12 +47,14 @@ def export(run: Path, step: int, policy: Model, args: Args, task: Task) -> None:
     dtype, is_first = getattr(torch, args.save_dtype), policy.ranks.rank == 0
 
     def write_adapter(folder: Path) -> _Checksums:
+        in_base = model_files.name_in_checkpoint(args.model)
         if is_first:
             base = model_files.resolve_model(args.model)
             config = dataclasses.replace(policy.lora_config, base_model_name_or_path=base, task_type="CAUSAL_LM")
+            config.target_modules = [in_base(name) for name in policy.adapters]
             config.save_pretrained(folder)
         weights = (
-            ("base_model.model." + name.removeprefix("lm.").replace(".default", ""), weight)
+            ("base_model.model." + in_base(name.removeprefix("lm.")).replace(".default", ""), weight)
             for name, weight in policy.trained_weights().items()
         )
         return tensor_files.save(weights, folder, "adapter_model", file_bytes=math.inf)
@@ -62,10 +64,13 @@ def export(run: Path, step: int, policy: Model, args: Args, task: Task) -> None:
             generation = copy.deepcopy(policy.network.lm.generation_config)
             generation.eos_token_id = task.stop_ids
             generation.to_json_file(folder / "generation_config.json")
-            config = copy.deepcopy(task.config)
-            config.dtype = dtype
+            config = model_files.load_config(args.model)
+            config.dtype, config.tie_word_embeddings = dtype, policy.network.lm.config.tie_word_embeddings
             config.save_pretrained(folder)
-            task.tokenizer.save_pretrained(folder)
+            tokenizer = copy.copy(task.tokenizer)
+            if task.chat.template not in ("auto", "none"):
+                tokenizer.chat_template = task.chat.template
+            tokenizer.save_pretrained(folder)
         return tensor_files.save(((name, x.to(dtype)) for name, x in policy.merged_weights()), folder, "model")
 
     if args.lora_rank:

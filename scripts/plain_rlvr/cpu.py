@@ -1,4 +1,4 @@
-"""All tuning that is only for CPUs. Each piece saves at least 5% of time or memory: see docs/performance.md."""
+"""All tuning that is only for CPUs. It changes results only by rounding. docs/performance.md has its gains."""
 
 import ctypes
 import functools
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 LOGITS_PER_CHUNK = 2**20
 """What fits in the processor's cache."""
+MASKED_TOKENS = 512
+"""For a shorter response, an attention mask takes less memory than padded queries."""
 MICRO_BATCH_TOKENS = 640
 
 

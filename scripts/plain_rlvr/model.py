@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -37,7 +38,7 @@ class Model:
         self._budget_is_default = args.micro_batch_tokens is None
         self._loss: float | Tensor = 0.0
         self._skipped_in_a_row = 0
-        self._adapters: dict[str, Any] = {}
+        self.adapters: dict[str, Any] = {}
         self._keeps_gradients = False
         setup.models[name] = self
         if not self.here:
@@ -124,10 +125,10 @@ class Model:
 
     def infer(self, row: PackedRow) -> Tensor:
         """Log-probs or values [T], without gradient."""
-        for adapter in self._adapters.values():
+        for adapter in self.adapters.values():
             adapter.set_scale("default", int(self.uses_adapters))
         output = self.network.infer(row)
-        for adapter in self._adapters.values():
+        for adapter in self.adapters.values():
             adapter.set_scale("default", 1)
         return output
 
@@ -140,7 +141,7 @@ class Model:
             if ".lora_" in name:
                 continue
             tensor = whole(weight)
-            if adapter := self._adapters.get(name.removesuffix(".base_layer.weight")):
+            if adapter := self.adapters.get(name.removesuffix(".base_layer.weight")):
                 b, a = (whole(matrix["default"].weight) for matrix in (adapter.lora_B, adapter.lora_A))
                 delta = b @ a
                 tensor = tensor + adapter.scaling["default"] * (delta.T if adapter.fan_in_fan_out else delta)
@@ -152,12 +153,18 @@ class Model:
         import peft
 
         lm = self.network.lm
-        conv1d = any(isinstance(module, transformers.Conv1D) for module in lm.modules())
-        self.lora_config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=conv1d)
+        layers = {name: x for name, x in lm.named_modules() if isinstance(x, nn.Linear | transformers.Conv1D)}
+        layers = {name: layer for name, layer in layers.items() if layer is not lm.get_output_embeddings()}
+        if any("expert" in name and weight.dim() == 3 for name, weight in lm.named_parameters()):
+            # peft takes these names to mean the stacked experts, whose adapters `merged_weights` could not merge.
+            layers = {name: x for name, x in layers.items() if not name.endswith(("gate_proj", "up_proj", "down_proj"))}
+            warn(f"--lora-rank adapts the {self.name}'s attention, and leaves its MLPs and experts frozen")
+        conv1d = any(isinstance(layer, transformers.Conv1D) for layer in layers.values())
+        pattern = "|".join(map(re.escape, layers))
+        self.lora_config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern, fan_in_fan_out=conv1d)
         peft.inject_adapter_in_model(self.lora_config, lm)
-        for name, module in lm.named_modules():
-            if isinstance(module, peft.tuners.lora.LoraLayer):
-                self._adapters[name] = module
+        self.adapters = {name: x for name, x in lm.named_modules() if isinstance(x, peft.tuners.lora.LoraLayer)}
+        require(self.adapters.keys() == layers.keys(), f"--lora-rank does not support {lm.config.model_type} models")
 
     def _place(self) -> None:
         """Copy the weights to the device one decoder layer at a time. FSDP2 shards each before the next is read."""

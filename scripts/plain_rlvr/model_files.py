@@ -1,14 +1,20 @@
 """Find a model by folder, Hub id or short name, and read its files. What is missing is explained in one line."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from plain_rlvr.console import require
+
+# The two layouts of multimodal checkpoints, and the names of their weights in a text model.
+_TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 _OWNERS = {
     "qwen": "Qwen",
     "smollm": "HuggingFaceTB",
@@ -51,16 +57,43 @@ def resolve_model(name: str) -> str:
 
 
 def load_config(name: str, flag: str = "--model") -> Any:
-    """Return the transformers config of a model, or exit with a message that names `flag`."""
+    """A model's config, or that of its text part if it has several. A failure's message names `flag`."""
+    whole = _whole_config(name, flag)
+    if "text_config" not in whole.sub_configs:
+        return whole
+    config = whole.get_text_config()
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    require(architecture and not is_reward_model(whole), f"{flag} {name} holds no causal language model")
+    config.architectures, config.dtype = [architecture], config.dtype or whole.dtype
+    # Where the checkpoint has a head of its own, transformers leaves the two apart whatever this says.
+    config.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (whole, config))
+    if quantization := getattr(whole, "quantization_config", None):
+        config.quantization_config = quantization
+    return config
+
+
+def is_multimodal(name: str) -> bool:
+    return "text_config" in _whole_config(name).sub_configs
+
+
+def name_in_checkpoint(name: str) -> Callable[[str], str]:
+    """Maps a module of the policy to its name in the model that transformers loads from `name`."""
+    whole = _whole_config(name)
+    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(whole.model_type, "")
+    is_wrapped = is_multimodal(name) and not own_class.endswith("ForCausalLM")
+    return lambda module: module.replace("model.", "model.language_model.", 1) if is_wrapped else module
+
+
+def _whole_config(name: str, flag: str = "--model") -> Any:
     source = resolve_model(name)
     try:
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # A damaged config raises errors of many types.
         raise SystemExit(f"error: {flag} {name}: {_explain_failure(source, error)}") from None
 
 
 def _explain_failure(source: str, error: Exception) -> str:
-    """Say why the config at `source` did not load, and how to mend it."""
+    """Say why the config at `source` did not load, and how to fix it."""
     path = Path(source)
     if (path / "model" / "config.json").is_file():
         return f"this is a run folder; pass its model, {path / 'model'}"
@@ -70,7 +103,7 @@ def _explain_failure(source: str, error: Exception) -> str:
         return "the folder has no config.json; pass a folder written by save_pretrained"
     if path.is_dir() or isinstance(error, ValueError):
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-        return f"cannot read its config.json ({reason}); use a model that transformers supports without custom code"
+        return f"cannot read its config.json ({reason}); it must be whole, and of a model that needs no custom code"
     if source.startswith((".", "/")) or source.count("/") > 1:
         return "there is no such folder; check the path"
     if isinstance(error.__cause__, GatedRepoError):
@@ -97,7 +130,7 @@ def load_config_or_published(name: str, flag: str = "--model") -> Any:
 def load_tokenizer(name: str) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(resolve_model(name))
-    except (OSError, ValueError, TypeError) as error:
+    except Exception as error:  # The tokenizers library raises a bare Exception.
         raise SystemExit(f"error: --model {name} has no usable tokenizer: {str(error).splitlines()[0]}") from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers builds when it finds no files
         raise SystemExit(f"error: --model {name} has no tokenizer files; save its tokenizer into the same folder")
@@ -106,9 +139,12 @@ def load_tokenizer(name: str) -> Any:
 
 def load_stop_ids(name: str, tokenizer: Any) -> list[int]:
     """Every id that ends a response: those of the tokenizer, the config and the generation config together."""
-    sources = [tokenizer, load_config(name)]
-    with suppress(OSError):  # a generation config is optional
+    sources = [tokenizer, _whole_config(name), load_config(name)]
+    try:
         sources.append(transformers.GenerationConfig.from_pretrained(resolve_model(name)))
+    except (OSError, TypeError, AttributeError):  # a generation config is optional
+        path = Path(resolve_model(name), "generation_config.json")
+        require(not path.exists(), f"--model {name}: cannot read {path.name}; copy or download it again")
     stop_ids: list[int] = []
     for source in sources:
         ids = getattr(source, "eos_token_id", None)
@@ -129,7 +165,25 @@ def load_weights(name: str) -> Any:
     loader = transformers.AutoModelForCausalLM
     if is_reward_model(config):
         loader = transformers.AutoModelForSequenceClassification
+    options = {"key_mapping": _TEXT_WEIGHTS} if is_multimodal(name) else {}
     try:
-        return loader.from_pretrained(resolve_model(name), config=config, dtype="auto")
+        with _quietly() if options else nullcontext():  # it would list every weight of the vision tower
+            lm, info = loader.from_pretrained(
+                resolve_model(name), config=config, dtype="auto", output_loading_info=True, **options
+            )
     except (OSError, ValueError, SafetensorError) as error:
         raise SystemExit(f"error: cannot load the weights of {name}: {str(error).splitlines()[0]}") from None
+    if options:
+        require(not info["missing_keys"], f"{name} lacks text weights such as {min(info['missing_keys'], default='')}")
+        lm.config.tie_word_embeddings = lm.get_input_embeddings().weight is lm.get_output_embeddings().weight
+    return lm
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

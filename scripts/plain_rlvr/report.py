@@ -43,9 +43,8 @@ def summary(run: Path) -> str:
                 lines.append(f"\n{_brief(question)}")
                 for label, end in ends.items():
                     if row := answers.get(end["step"]):
-                        lines.append(
-                            f"  {label} ({'right' if row['score'] == 1 else 'wrong'}): {_brief(row['response'])}"
-                        )
+                        verdict = "right" if row.get("correct", row["score"]) == 1 else "wrong"
+                        lines.append(f"  {label} ({verdict}): {_brief(row['response'])}")
             lines.append(f"\n{name}")
             lines += [f"  {label}: {_evaluations(end).get(name, 'not evaluated')}" for label, end in ends.items()]
     if (run / "model").exists():

@@ -12,13 +12,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any, Self
 
 from plain_rlvr import COMMANDS
+from plain_rlvr.console import printable
 from plain_rlvr.reward_worker import STOP_SIGNALS, Clock, Failure, Result
 
 BUILT_IN = {
@@ -30,6 +31,7 @@ BUILT_IN = {
 _LOAD_TIMEOUT = 300.0  # Imports from a busy network file system can take minutes.
 _MAX_DEFAULT_WORKERS = 32
 _CHUNK = 64
+_FIRST_MIXED_FINGERPRINT = "9d8d962450b13dcb"
 # The commands' folder goes first for the package and for `score`, then last, so that it hides no installed library.
 _WORKER_PROGRAM = """
 import sys
@@ -44,8 +46,8 @@ reward_worker.serve(*sys.argv[2:])
 class Pool:
     """Persistent workers that each hold one reward file. Any thread may call it; calls take turns.
 
-    `workers` defaults to this rank's share of the node's cores. `timeout` is in seconds per response, counted from
-    when a worker takes it up, and defaults to the file's `TIMEOUT`.
+    `workers` defaults to the file's `WORKERS`, or this rank's share of the node's cores. `timeout` is in seconds per
+    response, counted from when a worker takes it up, and defaults to the file's `TIMEOUT`.
     """
 
     def __init__(self, reward: str, workers: int | None = None, timeout: float | None = None) -> None:
@@ -56,7 +58,6 @@ class Pool:
         self._reward = reward
         self._path, self._function = _locate(reward)
         self._lock = threading.Lock()
-        self.workers = workers or _default_workers()
         self.fingerprint = _fingerprint(self._path, self._function)
 
         # One worker is enough to check the file. The others start when a batch needs them.
@@ -65,7 +66,9 @@ class Pool:
             features = self._loaded(self._running[0].receive())
             self.instruction: str | None = features["instruction"]
             self.has_extract: bool = features["has_extract"]
-            self.takes_row: bool = features["takes_row"]
+            self._extras: list[str] = features["extras"]
+            self.takes_row = "row" in self._extras
+            self.workers: int = workers or features["workers"] or _default_workers()
             self.timeout: float = timeout or features["timeout"]
             self._checks_answers: bool = features["checks_answers"]
             (refusal,) = self._map("check_setup", [()], _LOAD_TIMEOUT)
@@ -79,11 +82,15 @@ class Pool:
         responses: Sequence[str],
         answers: Sequence[Any],
         rows: Sequence[dict[str, Any]] | None = None,
+        prompts: Sequence[str | None] | None = None,
+        messages: Sequence[list[dict[str, Any]]] | None = None,
     ) -> list[Result]:
         """Score each response against its answer. The results are in the same order."""
-        if rows is None or not self.takes_row:
-            rows = [{}] * len(responses)
-        replies = self._map("score", list(zip(responses, answers, rows, strict=True)), self.timeout)
+        nothing = [None] * len(responses)
+        offered: dict[str, Sequence[Any]] = {"row": rows or [{}] * len(responses)}
+        offered |= {"prompt": prompts or nothing, "messages": messages or nothing}
+        extras = [{name: offered[name][index] for name in self._extras} for index in range(len(responses))]
+        replies = self._map("score", list(zip(responses, answers, extras, strict=True)), self.timeout)
         return [
             Result(0.0, reply.status, None, reply.cause) if isinstance(reply, Failure) else reply for reply in replies
         ]
@@ -156,7 +163,7 @@ class Pool:
     def _loaded(self, reply: Any) -> Any:
         """Pass on a reply from a worker's start-up, or stop the run if it is a failure."""
         if isinstance(reply, Failure):
-            raise SystemExit(f"error: --reward {self._reward} cannot be used: {reply.cause}")
+            raise SystemExit(f"error: --reward {self._reward} cannot be used: {printable(reply.cause)}")
         return reply
 
 
@@ -268,6 +275,8 @@ def _fingerprint(path: Path, function: str) -> str:
     for name, built_in in BUILT_IN.items():
         if path == built_in:
             return name if function == "score" else f"{name}:{function}"
+    if path == COMMANDS / "verify_mixed.py" and function == "score":  # ours too, so a new version is the same reward
+        return _FIRST_MIXED_FINGERPRINT
     return hashlib.sha256(path.read_bytes() + b"\0" + function.encode()).hexdigest()[:16]
 
 
@@ -280,20 +289,3 @@ def _default_workers() -> int:
         cores = min(cores, math.ceil(int(quota) / int(period)))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return max(1, min(cores // ranks, _MAX_DEFAULT_WORKERS))
-
-
-def check_results(results: Sequence[Result]) -> None:
-    """Stop the run if the reward failed on most of a batch, or finished on none of it."""
-    errors = [result.error for result in results if result.status == "error"]
-    timeouts = [result.error for result in results if result.status == "timeout"]
-    if 2 * len(errors) > len(results):
-        cause, _ = Counter(errors).most_common(1)[0]
-        raise SystemExit(
-            f"error: --reward failed on {len(errors)} of {len(results)} responses, most often with {cause}; "
-            "fix the reward, which should return 0 for a response that it cannot judge"
-        )
-    if timeouts and len(errors) + len(timeouts) == len(results):
-        raise SystemExit(
-            f"error: --reward timed out on {len(timeouts)} of {len(results)} responses ({timeouts[0]}) "
-            "and scored none; raise --reward-timeout or make the reward faster"
-        )

@@ -10,8 +10,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,18 @@ class Result:
 
     score: float
     status: str
-    """One of "ok", "no_answer" (`extract` found nothing and the score is 0), "timeout" and "error"."""
+    """One of "ok", "no_answer" (`extract` found nothing and `correct` is 0), "timeout" and "error"."""
     extracted: str | None
     """What the reward file's `extract` found in the response."""
     error: str = ""
+    correct: float = math.nan
+    """How right the response is, from 0 to 1, whatever else `score` rewards. It defaults to `score`."""
+    parts: dict[str, float] = field(default_factory=dict, hash=False)
+    """The other numbers that the reward returned."""
+
+    def __post_init__(self) -> None:
+        if math.isnan(self.correct):
+            object.__setattr__(self, "correct", self.score)
 
 
 @dataclass(frozen=True)
@@ -87,13 +95,13 @@ class _RewardFile:
         if inspect.iscoroutinefunction(self._score):
             raise _RewardError(f"{function} is async; make it a plain function, which may call asyncio.run")
         signature = inspect.signature(self._score)
-        self._takes_row = "row" in signature.parameters
+        self._extras = [name for name in ("row", "prompt", "messages") if name in list(signature.parameters)[2:]]
         try:
-            signature.bind("response", "answer", **({"row": {}} if self._takes_row else {}))
+            signature.bind("response", "answer", **dict.fromkeys(self._extras))
         except TypeError:
             raise _RewardError(
                 f"{function}({', '.join(signature.parameters)}) has the wrong signature; "
-                f"write {function}(response, answer) or {function}(response, answer, row)"
+                f"write {function}(response, answer), and add row, prompt or messages if you need them"
             ) from None
 
     def features(self) -> dict[str, Any]:
@@ -104,25 +112,21 @@ class _RewardFile:
         timeout = getattr(self._module, "TIMEOUT", _DEFAULT_TIMEOUT)
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise _RewardError(f"TIMEOUT is {timeout!r}; make it a number of seconds above 0")
+        workers = getattr(self._module, "WORKERS", None)
         return {
+            "workers": workers if isinstance(workers, int) and workers > 0 else None,
             "instruction": instruction,
             "timeout": float(timeout),
-            "takes_row": self._takes_row,
+            "extras": self._extras,
             "has_extract": self._extract is not None,
             "checks_answers": hasattr(self._module, "check_answer"),
         }
 
-    def score(self, response: str, answer: Any, row: dict[str, Any]) -> Result:
-        """Score one response, and check that the score is a number in [0, 1]."""
-        value = self._score(response, answer, row=row) if self._takes_row else self._score(response, answer)
-        if not hasattr(value, "__float__") or not 0 <= float(value) <= 1:
-            raise _RewardError(f"a score of {value!r:.60}, which is not a number in [0, 1]")
-        if self._extract is None:
-            return Result(float(value), "ok", None)
-        extracted = self._extract(response)
-        if extracted is None:
-            return Result(float(value), "ok" if float(value) > 0 else "no_answer", None)
-        return Result(float(value), "ok", str(extracted))
+    def score(self, response: str, answer: Any, extras: dict[str, Any]) -> Result:
+        score, correct, parts = _read_value(self._score(response, answer, **extras))
+        extracted = self._extract(response) if self._extract else None
+        status = "no_answer" if self._extract and extracted is None and not correct else "ok"
+        return Result(score, status, None if extracted is None else str(extracted), "", correct, parts)
 
     def check_answers(self, *answers: Any) -> None:
         """Raise at the first reference that the file cannot read."""
@@ -138,6 +142,25 @@ class _RewardFile:
             self._module.check_setup()
 
 
+def _read_value(value: Any) -> tuple[float, float, dict[str, float]]:
+    """The score, how correct the response is, and the other numbers in what a reward returned."""
+    given = dict(value) if isinstance(value, Mapping) else {"score": value}
+    numbers = {str(name): float(item) for name, item in given.items() if _is_number(item)}
+    score = numbers.pop("score", math.nan)
+    correct = numbers.pop("correct", math.nan if "correct" in given else score)
+    if not math.isfinite(score) or not 0 <= correct <= 1:
+        raise _RewardError(
+            f"a result of {value!r:.80}, which is neither a number in [0, 1] nor a dict with a finite `score` and "
+            "a `correct` in [0, 1]"
+        )
+    return score, correct, numbers
+
+
+def _is_number(value: Any) -> bool:
+    """Python's numbers, and single numbers of NumPy or torch."""
+    return hasattr(value, "__float__") and not isinstance(value, str) and math.prod(getattr(value, "shape", ())) == 1
+
+
 def serve(path: str, function: str, connection_fd: str, lifeline_fd: str) -> None:
     """Load the reward file, then answer requests until the pool hangs up."""
     global _pool_connection
@@ -146,6 +169,11 @@ def serve(path: str, function: str, connection_fd: str, lifeline_fd: str) -> Non
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.register_at_fork(  # a fork does keep the handlers, so it gets the usual ones before any signal can reach it
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+        after_in_child=_become_a_normal_process,
+    )
     _die_with_parent(int(lifeline_fd))
     for descriptor in (connection_fd, lifeline_fd):
         os.set_inheritable(int(descriptor), False)
@@ -167,6 +195,14 @@ def serve(path: str, function: str, connection_fd: str, lifeline_fd: str) -> Non
             except BaseException as error:
                 reply = _failure(error, path)
             connection.send(reply)
+
+
+def _become_a_normal_process() -> None:
+    global _pool_connection
+    _pool_connection = None
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -28,7 +28,7 @@ _PACKAGES = ["torch", "transformers", "peft", "datasets", "vllm", "math-verify",
 _CONTENTS = ["metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "checkpoints", "model", "adapter"]
 # A run may resume with other values of these. Data and reward are compared by content, not by name.
 _FREE_SETTINGS = """
-    preset out steps data prompt_key answer_key reward reward_timeout reward_workers
+    preset out steps data prompt_key answer_key prompt_template chat_template reward reward_timeout reward_workers
     eval_data eval_samples eval_top_p eval_every eval_problems
     save_every keep_checkpoints save_dtype accept_changes track wandb_project plot dry_run plan_for
     engine parallel nproc critic_ranks micro_batch_tokens tensor_parallel vllm_share activation_checkpointing offload

@@ -1,5 +1,6 @@
 """The flags that all scripts share, and how a command line is read. A bad value is refused before anything loads."""
 
+import argparse
 import functools
 import math
 import sys
@@ -9,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import tyro
 
-from plain_rlvr.console import flag, require, warn
+from plain_rlvr.console import flag, outlive_readers, require, warn
 
 
 @dataclass(kw_only=True)
@@ -17,7 +18,7 @@ class Args:
     """Flags about the machine and the files. Each script adds its paper's settings and fills in the first block."""
 
     model: str
-    data: str
+    data: str | tuple[str, ...]
     eval_data: tuple[str, ...]
     steps: int
     prompts_per_step: int
@@ -38,7 +39,17 @@ class Args:
     prompt_key: str | None = None
     """The column with the question or the chat messages; a.b reads a nested one. Usual names are found unasked."""
     answer_key: str | None = None
-    """The column with the reference answer, likewise."""
+    """The column with the reference answer, likewise. With none, the rows have no answer and the reward gets None."""
+    prompt_template: str | None = None
+    """Jinja text, or a file of it, that makes the question from a row's columns: '{{ Body }} {{ Question }}'."""
+    system_prompt: str | None = None
+    """A system message for rows that have none."""
+    chat_template: str = "auto"
+    """auto is the tokenizer's own. none gives the model a lone message exactly as written. Or name a Jinja file."""
+    chat_template_kwargs: str = ""
+    """Variables for the chat template, as JSON: '{"enable_thinking": false}'."""
+    continue_final_message: bool = False
+    """A row's final assistant message is the start of the response, and not a solution to remove."""
     instruction: str | None = None
     """Text added to each bare question; '' adds nothing. By default it asks for the form that --reward reads."""
     long_prompts: Literal["drop", "cut"] = "drop"
@@ -98,6 +109,12 @@ class Args:
 
 
 ArgsT = TypeVar("ArgsT", bound=Args)
+DATA_SETTINGS = (
+    *("prompt_key", "answer_key", "prompt_template", "instruction", "system_prompt", "max_prompt_tokens"),
+    *("long_prompts", "chat_template", "chat_template_kwargs", "continue_final_message"),
+)
+"""The flags that go to the data loader."""
+_LIMITS = {"seed": 2**64 - 1, "eval_top_p": 1, "temperature": 1e9, "reward_timeout": 1e9, "rank_timeout": 1e9}
 _POSITIVE = """
     steps prompts_per_step group_size minibatch_size max_prompt_tokens max_new_tokens temperature eval_samples
     eval_top_p reward_timeout reward_workers eval_problems keep_checkpoints nproc micro_batch_tokens tensor_parallel
@@ -107,13 +124,27 @@ _POSITIVE = """
 
 def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
     """Read the command line. A preset changes the defaults, so explicit flags win over it."""
-    words = sys.argv[1:] if argv is None else list(argv)
+    words, sources = take_sources(sys.argv[1:] if argv is None else argv, ["data", "eval_data"])
     parse = functools.partial(tyro.cli, schema, args=words)
     preset = presets.get(getattr(parse(), "preset", None) or "", {})
     args = parse(default=schema(**preset))
+    vars(args).update(sources)
     if not any(word.replace("_", "-").startswith("--minibatch-size") for word in words):
         args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
     return args
+
+
+def take_sources(words: Sequence[str], names: list[str]) -> tuple[list[str], dict[str, tuple[str, ...]]]:
+    """Take out those of the named flags that have several values, so that `--data A --data B` means `--data A B`."""
+    outlive_readers()
+    rest, sources = list(words), {}
+    for name in names:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(*{flag(name), f"--{name}"}, dest="values", action="extend", nargs="*", default=[])
+        found, others = parser.parse_known_args(rest)
+        if len(found.values) > 1:
+            rest, sources[name] = others, tuple(found.values)
+    return rest, sources
 
 
 def _fit_minibatch(default: int, responses: int) -> int:
@@ -140,7 +171,8 @@ def check(args: Args) -> None:
             name not in _POSITIVE.split() or value is None or value > 0, f"{flag(name)} must be above 0, not {value}"
         )
     require_nonnegative(args, " ".join(Args.__annotations__))
-    require(args.eval_top_p <= 1, "--eval-top-p is a share of the probability, so at most 1")
+    for name, limit in _LIMITS.items():
+        require((getattr(args, name) or 0) <= limit, f"{flag(name)} must be at most {limit}, not {getattr(args, name)}")
     responses = args.prompts_per_step * args.group_size
     require(
         responses % args.minibatch_size == 0,

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 import threading
 from typing import Any
 
@@ -31,8 +32,13 @@ class VllmEngine:
             options = {"enforce_eager": True, "kv_cache_memory_bytes": plan.cache_bytes // 8, "block_size": 32}
             options["compilation_config"] = {"custom_ops": ["none"]}
         max_tokens = args.max_prompt_tokens + args.max_new_tokens
+        source = model_files.resolve_model(args.model)
+        if model_files.is_multimodal(args.model):  # vLLM is shown the text model alone
+            self._folder = tempfile.TemporaryDirectory()
+            model_files.load_weights(args.model).config.save_pretrained(self._folder.name)
+            options["tokenizer"], source = source, self._folder.name
         self._llm = vllm.LLM(
-            model_files.resolve_model(args.model),
+            source,
             distributed_executor_backend="external_launcher",
             tensor_parallel_size=plan.tensor_parallel,
             dtype=plan.dtype,

@@ -4,14 +4,31 @@ import ast
 import json
 import math
 import re
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 from plain_rlvr.data.files import Row, parse_json
 
 Prompt = str | list[dict[str, str]]
-Answer = str | dict[str, Any]
+Answer = str | dict[str, Any] | None
+
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_ANSWER_LINE = re.compile(
+    r"^\W*(?:the )?(?:final )?answer(?: is)?[ *]*:[ *]*(\S.*?)[ *.]*\Z", re.IGNORECASE | re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How messages become the text that the model sees."""
+
+    template: str = "auto"
+    """The tokenizer's own ("auto"), "none", or a template's text."""
+    kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    continues: bool = False
+    """Whether a final assistant message is the start of the response."""
 
 
 @dataclass
@@ -19,9 +36,20 @@ class Problem:
     prompt: Prompt
     """A bare question with the instruction appended, or chat messages."""
     answer: Answer
-    """The reference as written, or a dict of code tests."""
+    """The reference as written, a dict of code tests, or None under `--answer-key none`."""
     row: Row
     """The data row, in JSON's types."""
+    chat: ChatFormat = ChatFormat()
+    tools: list[dict[str, Any]] | None = None
+    """Function schemas for the chat template."""
+    source: str = field(default="", compare=False)
+    """The short name of its data set."""
+
+    @property
+    def question(self) -> str:
+        """What the user says last."""
+        messages = as_messages(self.prompt)
+        return next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])["content"]
 
 
 def as_messages(prompt: Prompt) -> list[dict[str, str]]:
@@ -33,7 +61,8 @@ def from_text(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (parse_json, ast.literal_eval):
             try:
-                return parse(value.strip())
+                with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
+                    return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
@@ -41,7 +70,7 @@ def from_text(value: Any) -> Any:
 
 def as_prompt(value: Any) -> Prompt:
     """Return a cell as a question or as chat messages; empty if there is none."""
-    if isinstance(value, str) and value.startswith("[") and "role" in value:
+    if isinstance(value, str) and value.startswith("[") and ("role" in value or "from" in value):
         value = from_text(value)
     if isinstance(value, dict):
         value = [value]
@@ -51,7 +80,10 @@ def as_prompt(value: Any) -> Prompt:
     has_text = False
     for message in value:
         try:
-            role, content = message["role"].strip().lower(), _checked(message.get("content") or "")
+            if "role" not in message:
+                message = {"role": _ROLES.get(message["from"], message["from"]), "content": message.get("value")}
+            role, content = message["role"].strip().lower(), message.get("content") or ""
+            content = _checked(content if isinstance(content, str) else _join_parts(content))
         except (KeyError, TypeError, AttributeError):
             raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text}') from None
         messages.append({**message, "role": role, "content": content})
@@ -59,8 +91,18 @@ def as_prompt(value: Any) -> Prompt:
     return messages if has_text else ""
 
 
+def _join_parts(parts: list[Any]) -> str:
+    """The text of a message whose content is a list, as in OpenAI's format."""
+    for part in parts:
+        if isinstance(part, dict) and not isinstance(part.get("text"), str):
+            raise ValueError(f"a message has a part of type {part.get('type')!r}, and only text can be trained on")
+    return "\n".join(part if isinstance(part, str) else part["text"] for part in parts)
+
+
 def as_answer(value: Any, column: str) -> Answer:
     """Return a cell as the reference's text or as a dict; empty if there is none."""
+    if isinstance(value, str) and value.isascii() and value.isalnum():  # most answers need none of the rest
+        return value
     if isinstance(value, dict):
         return to_json_types(value)
     if isinstance(value, list):
@@ -71,11 +113,15 @@ def as_answer(value: Any, column: str) -> Answer:
     if text.startswith("{") and re.search(r"""["'](inputs|asserts|test)["']""", text):
         tests = from_text(text)
         return to_json_types(tests) if isinstance(tests, dict) else text
+    if listed := re.fullmatch(r"""\[\s*('[^']*'|"[^"]*")\s*\]""", text):  # a list of one string, saved as text
+        is_raw_latex = re.search(r"(?<!\\)\\[a-zA-Z]{2}", listed[1])  # a parser would read its \frac as a form feed
+        unquoted = None if is_raw_latex else from_text(text)
+        return as_answer(unquoted if isinstance(unquoted, list) else listed[1][1:-1], column)
     if "####" in text:
         final = text.rpartition("####")[2].strip()
         if "\n" not in final:  # More lines after it would make it a Markdown heading.
             return final
-    return _last_box(text) if column.lower() == "solution" else text
+    return _final_answer(text) if column.lower() == "solution" else text
 
 
 def as_text(value: Any) -> str:
@@ -97,15 +143,16 @@ def _checked(text: str) -> str:
     return text
 
 
-def _last_box(solution: str) -> str:
-    """Return what a worked solution's last \\boxed{} holds, or all of it if there is none."""
+def _final_answer(solution: str) -> str:
+    """Return what a worked solution's last \\boxed{} holds, or its closing `Answer:` line, or else all of it."""
     _, box, rest = solution.rpartition("\\boxed{")
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return rest[: brace.start()].strip()
-    return solution
+    line = _ANSWER_LINE.search(solution[-300:])
+    return line[1] if line else solution
 
 
 def to_json_types(value: Any) -> Any:

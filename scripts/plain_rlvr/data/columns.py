@@ -1,18 +1,24 @@
 """Which columns of a row hold its prompt, its answer or its tests, under any of their usual spellings."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from plain_rlvr.data.cells import Answer, Prompt, as_text, from_text, to_json_types
+from plain_rlvr.data.cells import from_text
 from plain_rlvr.data.files import Row, fold
 
 # In order of preference. Vague names often mean something else, so they count only where no clear one is present.
 _PROMPT_NAMES = ["prompt", "question", "problem", "query", "problem_statement", "messages"]
 _VAGUE_PROMPT_NAMES = ["instruction", "description", "text", "input", "questions", "problems", "task"]
 _ANSWER_NAMES = ["answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer"]
-_VAGUE_ANSWER_NAMES = ["correct_answer", "target", "label", "gold", "reference", "answers", "solution", "output"]
+_SHORT_ANSWER_NAMES = ["correct_answer", "target", "label", "gold", "reference", "answers"]
+_VAGUE_ANSWER_NAMES = [*_SHORT_ANSWER_NAMES, "solution", "output"]
 _CODE_NAMES = ["test_list", "test_imports", "test_setup_code", "test", "entry_point", "input_output", "starter_code"]
+_LAST_RESORT_ANSWER_NAMES = ["answer_key", "correct", "messages.1.ground_truth.value"]
+_STORY_NAMES = {"body", "story", "passage", "context"}
+_CHOICES_NAMES = {"choices", "options", "answerchoices"}
+_ONE_CHOICE = re.compile(r"(?:option|choice|op)?([a-j])")
 KNOWN_NAMES = _PROMPT_NAMES + _VAGUE_PROMPT_NAMES + _ANSWER_NAMES + _VAGUE_ANSWER_NAMES + _CODE_NAMES
 
 
@@ -24,30 +30,56 @@ class Columns:
     answer: dict[str, list[str]]
     code: dict[str, str]
     """The row's own spelling of each column that code data sets use; empty if the row has no tests."""
+    tools: str | None
+    before: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
+    """One column with all the options, or a column for each."""
+    has_parts: bool = False
+    """Whether any of the last three adds to the question."""
 
 
-def match_columns(names: Sequence[str], prompt_key: str | None, answer_key: str | None) -> Columns:
-    """Decide which of a row's columns may hold its prompt, answer and tests."""
-    code = {wanted: name for wanted in _CODE_NAMES for name in names if fold(name) == fold(wanted)}
-    if not ("test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()):
-        code = {}
-
+def match_columns(
+    names: Sequence[str], prompt_key: str | None, answer_key: str | None, prompt_is_named: bool, empty: set[str]
+) -> Columns:
+    """Decide what a row's columns mean. Those in `empty` hold nothing in the source's first rows."""
+    answer, code = _answer_columns(names, answer_key, empty)
     if prompt_key:
         prompt = _paths(names, [prompt_key])
     elif code:
         # In MBPP, `instruction` is the prompt with the function's name added.
         prompt = _paths(names, ["instruction", *_PROMPT_NAMES, *_VAGUE_PROMPT_NAMES])
     else:
-        prompt = _paths(names, _PROMPT_NAMES) or _paths(names, _VAGUE_PROMPT_NAMES, limit=1)
+        prompt = _paths(names, _PROMPT_NAMES) or _paths(names, [*_VAGUE_PROMPT_NAMES, "conversations"], limit=1)
+    columns = Columns(prompt, answer, code, tools=next((name for name in names if fold(name) == "tools"), None))
+    if not prompt_is_named:
+        others = {fold(name): name for name in names if name not in prompt and name not in answer}
+        columns.before = [name for folded, name in others.items() if folded in _STORY_NAMES]
+        columns.after = [others["input"]] if "input" in others and [*map(fold, prompt)] == ["instruction"] else []
+        lettered = {match[1]: name for folded, name in others.items() if (match := _ONE_CHOICE.fullmatch(folded))}
+        if len(lettered) > 2 and "abcdefghij".startswith("".join(sorted(lettered))):
+            columns.choices = [lettered[letter] for letter in sorted(lettered)]
+        columns.choices = [name for folded, name in others.items() if folded in _CHOICES_NAMES][:1] or columns.choices
+        columns.has_parts = bool(columns.before or columns.after or columns.choices)
+    return columns
 
-    if answer_key and any(fold(answer_key) == fold(name) for name in code):
-        return Columns(prompt, {}, code)
-    if answer_key:
-        return Columns(prompt, _paths(names, [answer_key]), {})
+
+def _answer_columns(names: Sequence[str], key: str | None, empty: set[str]) -> tuple[dict, dict[str, str]]:
+    """The paths that may hold the answer, and the columns of code tests if there are any."""
+    code = {wanted: name for wanted in _CODE_NAMES for name in names if fold(name) == fold(wanted)}
+    has_tests = "test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()
+    if key == "none":
+        return {}, {}
+    if key:
+        return ({}, code) if has_tests and fold(key) in map(fold, code) else (_paths(names, [key]), {})
     answer = _paths(names, _ANSWER_NAMES)
-    if not answer and not code:
-        answer = _paths(names, _VAGUE_ANSWER_NAMES, limit=1)
-    return Columns(prompt, answer, code)
+    if has_tests:
+        return answer, code
+    if not answer and "test" in code and not _paths(names, _SHORT_ANSWER_NAMES):  # a script of asserts
+        return {}, code
+    if not answer:
+        return _paths(names, _VAGUE_ANSWER_NAMES + _LAST_RESORT_ANSWER_NAMES, limit=1), {}
+    return answer | (_paths(names, _SHORT_ANSWER_NAMES, limit=1) if empty.issuperset(answer) else {}), {}
 
 
 def _paths(names: Sequence[str], keys: Iterable[str], limit: int | None = None) -> dict[str, list[str]]:
@@ -95,50 +127,3 @@ def _loose_item(value: Any, key: str) -> Any:
     if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
         return value[int(key)]
     return None
-
-
-# Code problems
-
-
-def code_problem(prompt: Prompt, written: Any, row: Row, columns: dict[str, str]) -> tuple[Prompt, Answer, str]:
-    """Return a prompt that says how the program is called, its tests, and the column they came from."""
-    cells = {name: row[column] for name, column in columns.items() if row[column]}
-    if "test" in cells and "entry_point" in cells:
-        setup = written if isinstance(written, str) else ""
-        return prompt, {"test": cells["test"], "entry_point": cells["entry_point"], "setup": setup}, columns["test"]
-    column = "test_list" if "test_list" in cells else "input_output"
-    tests = to_json_types(from_text(cells.get(column)))
-    if not tests or isinstance(tests, str):  # Text that does not parse costs its row, not the data set.
-        return prompt, "", ""
-    starter_code = as_text(cells.get("starter_code"))
-    answer: dict[str, Any]
-    if isinstance(tests, dict):
-        answer, hint = tests, _calling_hint(tests.get("fn_name"), starter_code)
-    elif isinstance(tests, list) and all(isinstance(test, str) for test in tests):
-        imports = from_text(cells.get("test_imports", []))
-        setup = "\n".join(imports) if isinstance(imports, list) else str(imports)
-        answer, hint = {"asserts": tests, "setup": f"{setup}\n{cells.get('test_setup_code', '')}".strip()}, tests[0]
-    elif isinstance(tests, list) and all(isinstance(test, dict) and {"input", "output"} <= set(test) for test in tests):
-        answer = {"inputs": [test["input"] for test in tests], "outputs": [_only(test["output"]) for test in tests]}
-        # Starter code marks a function problem whose arguments were flattened to lines of input.
-        hint = _calling_hint(None, "") + (" Each argument is on a line of its own." if starter_code else "")
-    else:
-        raise ValueError(f"the column {columns[column]!r} holds neither asserts nor inputs and outputs")
-    if isinstance(prompt, str) and prompt and hint.strip() not in prompt:
-        prompt = f"{prompt}\n\n{hint}"
-    return prompt, answer if answer.get("inputs") or answer.get("asserts") else "", columns[column]
-
-
-def _calling_hint(function: str | None, starter_code: str) -> str:
-    hints = []
-    if starter_code:
-        hints.append(f"Start from this code:\n```python\n{starter_code}\n```")
-    if not function:
-        hints.append("Read from standard input and write to standard output.")
-    elif function not in starter_code:
-        hints.append(f"Write a function named `{function}`.")
-    return "\n".join(hints)
-
-
-def _only(output: Any) -> Any:
-    return output[0] if isinstance(output, list) and len(output) == 1 else output

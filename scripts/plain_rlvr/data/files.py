@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bs4 import UnicodeDammit
+from plain_rlvr.console import printable
 
 MAX_ROW_SIZE = 64_000_000
 """The largest row, in characters of a text file or bytes of an Arrow table."""
@@ -54,7 +54,7 @@ class Source:
 
     def fail(self, cause: str, advice: str) -> NoReturn:
         """Stop with a message for the user and no traceback."""
-        raise SystemExit(f"error: {self.flag} {self.name}: {cause}; {advice}")
+        raise SystemExit(printable(f"error: {self.flag} {self.name}: {cause}; {advice}"))
 
 
 class WrittenFloat(float):
@@ -155,6 +155,8 @@ def read_arrow(source: Source, batches: Iterable[Any]) -> Rows:
 
 def encoding_of(source: Source, path: Path) -> str:
     """Name a file's encoding from its first lines, and note it for the report unless it is UTF-8."""
+    from bs4 import UnicodeDammit  # which reward workers need not import
+
     with _open(path) as file:
         sample = file.read(_ENCODING_SAMPLE_BYTES) + file.readline()
     sample += bytes(-len(sample) % 4)  # in UTF-16 and UTF-32, the byte \n is only the start of a line's end
@@ -215,25 +217,33 @@ def _refuse_json(source: Source, line: int, error: Exception) -> NoReturn:
 
 
 def _json_rows(source: Source, values: Iterable[tuple[str, Any]]) -> Rows:
-    """Check that each JSON value is a row. The first may instead wrap the whole table."""
-    for index, (place, value) in enumerate(values):
+    """Check that each JSON value is a row. If the first wraps rows instead, so may the others."""
+    may_wrap = True
+    for place, value in values:
+        if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
+            value = {"messages": value}  # Open-Reasoner-Zero's rows
         if not isinstance(value, dict):
             source.fail(f"{place} is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
-        if index == 0 and (rows := _unwrap(value, source.header_names)):
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        if may_wrap and (rows := _unwrap(source, value)):
+            yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
         else:
+            may_wrap = False
             yield place, value
 
 
-def _unwrap(value: Row, header_names: Collection[str]) -> list[Row] | None:
+def _unwrap(source: Source, value: Row) -> list[Row] | None:
     """Return the rows of `{"data": [rows]}`, `{id: row}` or pandas' `{column: {index: cell}}`, else None."""
-    known = [cells for key, cells in value.items() if fold(key) in header_names]
+
+    def is_table(rows: Any) -> bool:
+        is_rows = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+        return bool(is_rows) and any(fold(key) in source.header_names for key in rows[0])
+
+    known = [cells for key, cells in value.items() if fold(key) in source.header_names and not is_table(cells)]
     if not known:
-        for rows in [*value.values(), list(value.values())]:
-            is_table = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
-            if is_table and any(fold(key) in header_names for key in rows[0]):
-                return rows
-    elif len(known) > 1 and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
+        tables = [key for key, rows in value.items() if is_table(rows)]
+        source.notes += [f"rows from {tables[0]}; skipped: {', '.join(tables[1:])}"] if tables[1:] else []
+        return value[tables[0]] if tables else list(value.values()) if is_table(list(value.values())) else None
+    if len(known) > 1 and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
         return [{key: cells.get(index) for key, cells in value.items()} for index in known[0]]
     return None
 

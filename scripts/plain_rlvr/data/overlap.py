@@ -19,7 +19,8 @@ def overlap(train: Problems, evaluation: Problems) -> int:
     by_answer: dict[bytes, list[tuple[int, str]]] = defaultdict(list)
     for index, (question, core, answer) in enumerate(_comparable(evaluation.problems)):
         by_question[question].append(index)
-        by_answer[answer].append((index, core))
+        if answer != short_key(None):
+            by_answer[answer].append((index, core))
     found: set[int] = set()
     for question, core, answer in _comparable(train.problems):
         found.update(by_question.get(question, []))

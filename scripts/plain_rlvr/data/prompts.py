@@ -1,29 +1,111 @@
-"""The tokens that the model sees for a problem: its chat template, exactly one BOS, and no more than the limit."""
+"""The tokens that the model sees for a problem: one chat template, one BOS, and no control token from a question."""
 
 import functools
 import itertools
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
-from plain_rlvr.data.cells import Problem, Prompt, as_messages
+from plain_rlvr.console import printable, require
+from plain_rlvr.data.cells import ChatFormat, Problem, Prompt, as_messages
+from plain_rlvr.data.templates import read_template
+
+THINKING_TAGS = {"<think>": "<think>", "</think>": "</think>", "[THINK]": "<think>", "[/THINK]": "</think>"}
+"""Each model's spelling, and the one that rewards see."""
+_MARK = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from finding that token.
+
+
+def chat_format(template: str, kwargs: str, continues: bool) -> ChatFormat:
+    """Read --chat-template, --chat-template-kwargs and --continue-final-message."""
+    try:
+        variables = json.loads(kwargs or "{}")
+    except ValueError:
+        variables = None
+    example = """'{"enable_thinking": false}'"""
+    require(isinstance(variables, dict), f"--chat-template-kwargs {kwargs} is not a JSON object such as {example}")
+    text = template if template in ("auto", "none") else read_template(template, "--chat-template")
+    require(text.strip(), f"--chat-template {template} is empty")
+    return ChatFormat(text, variables, continues)
 
 
 def encode(problem: Problem, tokenizer: Any, max_prompt_tokens: int) -> list[int]:
     """Return the ids that the model sees. A prompt over the limit is cut from the left, and keeps its BOS."""
-    ids = _token_ids(problem.prompt, tokenizer, max_prompt_tokens)
+    ids = _token_ids(problem, tokenizer, max_prompt_tokens)
     if len(ids) <= max_prompt_tokens:
         return ids
     bos = ids[:1] if ids[0] == tokenizer.bos_token_id else []
     return bos + ids[len(ids) - max_prompt_tokens + len(bos) :]
 
 
-def _token_ids(prompt: Prompt, tokenizer: Any, limit: int) -> list[int]:
+def render(problem: Problem, tokenizer: Any) -> str:
+    """The prompt as text. Without a template, a lone question stays plain and a dialogue gets role labels."""
+    messages, chat = as_messages(problem.prompt), problem.chat
+    if len(messages) == 1 and (chat.template == "none" or is_templated(messages[0]["content"], tokenizer, chat)):
+        return messages[0]["content"]
+    if tokenizer is not None and chat.template != "none":
+        messages = [{**message, "content": _mark_special_tokens(message, tokenizer)} for message in messages]
+    continues = messages[-1]["role"] == "assistant" and chat.continues
+    if _has_template(tokenizer, chat):
+        options = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        return _apply_template(messages, tokenizer, chat, tools=problem.tools, **options)
+    if len(messages) == 1:
+        bos, text = getattr(tokenizer, "bos_token", None) or "", messages[0]["content"]
+        return f"{bos}{text.removeprefix(_marked(bos))}\n" if bos and text.startswith(_marked(bos)) else f"{text}\n"
+    dialogue = "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
+    return dialogue if continues else f"{dialogue}\n\nAssistant:"
+
+
+def is_templated(text: str, tokenizer: Any, chat: ChatFormat) -> bool:
+    """Whether a text begins as the chat template begins a dialogue."""
+    return text.lstrip().startswith(turn_markers(tokenizer, chat))
+
+
+@functools.lru_cache(maxsize=8)
+def turn_markers(tokenizer: Any, chat: ChatFormat) -> tuple[str, ...]:
+    """The added tokens with which the template's dialogues begin, with and without a BOS before them."""
+    markers, bos = [], getattr(tokenizer, "bos_token", None) or ""
+    for roles in (["user"], ["system", "user"]):
+        text = _sample_dialogue(roles, tokenizer, chat)
+        markers.append(
+            text and (_added_token_at(text.removeprefix(bos), tokenizer) or _added_token_at(text, tokenizer))
+        )
+    return tuple(start + marker for marker in markers if marker for start in ("", bos))
+
+
+def end_of_turn(tokenizer: Any, chat: ChatFormat) -> list[int]:
+    """The added token, if any, with which the template ends the model's turn."""
+    text = _sample_dialogue(["user", "assistant"], tokenizer, chat)
+    token = _added_token_at(text.rpartition("assistant's words")[2], tokenizer) if "assistant's words" in text else ""
+    return [tokenizer.convert_tokens_to_ids(token)] if token else []
+
+
+def length_check(tokenizer: Any, limit: int, chat: ChatFormat) -> Callable[[Problem], bool]:
+    """Return a test for prompts over the limit. A token is at least a byte, so short ones need no tokenising."""
+
+    @functools.cache
+    def template_tokens(*roles: str) -> int:
+        skeleton: Prompt = [{"role": role, "content": "a"} for role in roles]
+        # The slack covers tokens that split differently where the template meets real text.
+        return len(_token_ids(Problem(skeleton, None, {}, chat), tokenizer, limit)) + 4 * len(roles)
+
+    def is_long(problem: Problem) -> bool:
+        roles, size = [], limit if problem.tools else 0
+        for message in as_messages(problem.prompt):
+            roles.append(message["role"])
+            size += len(message["content"].encode()) if len(message) == 2 else limit  # as with tool calls
+        return size + template_tokens(*roles) > limit and len(_token_ids(problem, tokenizer, limit)) > limit
+
+    return is_long if tokenizer is not None else lambda problem: False
+
+
+def _token_ids(problem: Problem, tokenizer: Any, limit: int) -> list[int]:
     """Tokenise a prompt. Far beyond `limit`, its start may be left out, which spares minutes on a huge one."""
-    text = render(prompt, tokenizer)
+    text = render(problem, tokenizer)
     tail = text[-100 * (limit + 1) :]
-    ids = tokenizer.encode(tail, add_special_tokens=False, verbose=False)
+    ids = _tokenise(tail, tokenizer)
     if tail != text and len(ids) <= limit:
-        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = _tokenise(text, tokenizer)
     # A BOS may come from the template, the tokenizer or the data, or from several of them.
     bos = tokenizer.bos_token_id
     if bos is not None and (text.startswith(tokenizer.bos_token) or tokenizer.encode("a")[:1] == [bos]):
@@ -31,39 +113,59 @@ def _token_ids(prompt: Prompt, tokenizer: Any, limit: int) -> list[int]:
     return ids
 
 
-def render(prompt: Prompt, tokenizer: Any) -> str:
-    """Apply the chat template. With none, a lone question stays plain text and a dialogue gets role labels."""
-    messages = as_messages(prompt)
-    if getattr(tokenizer, "chat_template", None):
-        try:
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # A template is a program, and may raise anything.
-            roles = ", ".join(message["role"] for message in messages)
-            raise SystemExit(
-                f"error: the chat template of --model refuses a prompt with the roles {roles} ({error}); "
-                "change those messages in the data"
-            ) from None
-    if len(messages) == 1:
-        return messages[0]["content"] + "\n"
-    return "".join(f"{message['role'].capitalize()}: {message['content']}\n\n" for message in messages) + "Assistant:"
+def _tokenise(text: str, tokenizer: Any) -> list[int]:
+    """Special tokens become their ids, but those that bear the mark are spelled out as ordinary text."""
+    pieces = _special_tokens(tokenizer).split(text) if _MARK in text else [text]
+    plain = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    return [token for piece in pieces for token in plain(piece.replace(_MARK, ""), split_special_tokens=_MARK in piece)]
 
 
-def length_check(tokenizer: Any, limit: int) -> Callable[[Prompt], bool]:
-    """Return a test for prompts over the limit. A token is at least a byte, so short ones need no tokenising."""
+def _mark_special_tokens(message: dict[str, str], tokenizer: Any) -> str:
+    """Only the model's own turns may hold special tokens, and only its thinking tags."""
+    kept = THINKING_TAGS if message["role"] == "assistant" else ()
+    pieces = _special_tokens(tokenizer).split(message["content"])
+    pieces[1::2] = [token if token in kept else _marked(token) for token in pieces[1::2]]
+    return "".join(pieces)
 
-    @functools.cache
-    def template_tokens(*roles: str) -> int:
-        skeleton = [{"role": role, "content": "a"} for role in roles]
-        # The slack covers tokens that split differently where the template meets real text.
-        return len(_token_ids(skeleton, tokenizer, limit)) + 4 * len(roles)
 
-    def is_long(prompt: Prompt) -> bool:
-        if tokenizer is None:
-            return False
-        roles, size = [], 0
-        for message in as_messages(prompt):
-            roles.append(message["role"])
-            size += len(message["content"].encode())
-        return size + template_tokens(*roles) > limit and len(_token_ids(prompt, tokenizer, limit)) > limit
+def _marked(token: str) -> str:
+    return token[0] + _MARK + token[1:]
 
-    return is_long
+
+@functools.lru_cache(maxsize=8)
+def _special_tokens(tokenizer: Any) -> re.Pattern:
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
+def _added_token_at(text: str, tokenizer: Any) -> str:
+    found = [token for token in tokenizer.get_added_vocab() if token.strip() and text.lstrip().startswith(token)]
+    return max(found, key=len, default="")
+
+
+def _has_template(tokenizer: Any, chat: ChatFormat) -> bool:
+    if tokenizer is None or chat.template == "none":
+        return False
+    return chat.template != "auto" or bool(getattr(tokenizer, "chat_template", None))
+
+
+def _sample_dialogue(roles: list[str], tokenizer: Any, chat: ChatFormat) -> str:
+    """How the template writes messages with these roles. Empty if it refuses them, or if there is no template."""
+    messages = [{"role": role, "content": f"{role}'s words"} for role in roles]
+    try:
+        return _apply_template(messages, tokenizer, chat) if _has_template(tokenizer, chat) else ""
+    except SystemExit:
+        return ""
+
+
+def _apply_template(messages: list[dict[str, str]], tokenizer: Any, chat: ChatFormat, **options: Any) -> str:
+    template = None if chat.template == "auto" else chat.template
+    try:
+        options = {name: value for name, value in options.items() if value is not None}
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **chat.kwargs | options)
+    except Exception as error:  # A template is a program, and may raise anything.
+        roles = ", ".join(message["role"] for message in messages)
+        problem = f"the chat template refuses a prompt with the roles {roles} ({str(error)[:300]})"
+        raise SystemExit(
+            f"error: {printable(problem)}; change those messages, --system-prompt or --chat-template"
+        ) from None

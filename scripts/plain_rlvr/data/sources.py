@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,25 @@ from plain_rlvr.data.files import Row, Rows, Source, first_line
 
 _DATA_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:(?::([^:]+))?:([^:]+))?")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing|uation)?(?:set|data)?(?![a-z])")
 _DEFAULT_CONFIGS = {"openai/gsm8k": "main"}
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
 
 
-def short_name(name: str) -> str:
-    """Name a source for metric keys: `data/gsm8k_test.jsonl` and `openai/gsm8k:test` are both `gsm8k_test`."""
-    return re.sub(r"[^\w.-]+", "_", _DATA_SUFFIX.sub("", Path(name).resolve().name))
+def short_names(sources: Sequence[str]) -> dict[str, str]:
+    """Name sources for metric keys: `data/gsm8k_test.jsonl` and `openai/gsm8k:test` are both `gsm8k_test`.
+
+    Sources that would share a name get as many of their folders as tell them apart, or else their suffixes.
+    """
+
+    def spellings(source: str) -> list[str]:
+        parts = Path(source).resolve().parts[1:] or ("",)
+        tails = [_DATA_SUFFIX.sub("", "_".join(parts[-depth:])) for depth in range(1, len(parts) + 1)]
+        return [re.sub(r"[^\w.-]+", "_", text) for text in [*tails, parts[-1], "_".join(parts)]]
+
+    options = {source: spellings(source) for source in sources}
+    uses = Counter(name for names in options.values() for name in set(names))
+    return {source: next((name for name in names if uses[name] == 1), names[0]) for source, names in options.items()}
 
 
 def read(source: Source) -> Rows:
@@ -48,7 +61,7 @@ def read(source: Source) -> Rows:
 
 def _choose_split(source: Source, splits: Collection[str], requested: str | None) -> str:
     """Return the requested split, else the usual one for training or evaluation, else the only one."""
-    usual = ["test", "validation", "val", "valid", "dev"] if source.is_evaluation else ["train"]
+    usual = ["test", "validation", "val", "valid", "dev", "eval"] if source.is_evaluation else ["train"]
     found = [split for split in ([requested] if requested else usual) if split in splits]
     if not found and (requested or len(splits) != 1):
         source.fail(
@@ -127,17 +140,20 @@ def _apps_problem(source: Source, folder: Path) -> Row:
 
 def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
     """Read a folder's data files in name order: those of one split if their names show splits, else all."""
+    visible = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    visible = [path for path in visible if not any(part.startswith(".") for part in path.parts)]
     by_split: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        hidden = any(part.startswith(".") for part in relative.parts)
-        if path.is_file() and _DATA_SUFFIX.search(path.name) and path.name not in _METADATA_FILES and not hidden:
-            named = re.findall(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])", str(relative).lower())
-            by_split.setdefault(named[-1] if named else "other", []).append(relative)
+    for path in visible:
+        if _DATA_SUFFIX.search(path.name) and path.name not in _METADATA_FILES:
+            named = _SPLIT.findall(re.sub("(?<=[a-z])(?=[A-Z])", " ", str(path)).lower())
+            by_split.setdefault(named[-1] if named else "other", []).append(path)
     if not by_split:
         source.fail("holds no data files", "give a JSONL, JSON, Parquet, CSV or TSV file, or a folder of them")
+    split = split and split.removesuffix("ing")
     chosen = by_split["other" if set(by_split) == {"other"} and not split else _choose_split(source, by_split, split)]
-    source.notes.append(f"files: {chosen[0]}" + (f" and {len(chosen) - 1} more" if len(chosen) > 1 else ""))
+    for label, paths in {"files": chosen, "skipped": sorted(set(visible) - set(chosen))}.items():
+        more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
+        source.notes += [f"{label}: {', '.join(map(str, paths[:10]))}{more}"] if paths else []
     for file in chosen:
         part = replace(source, name=str(folder / file), on_repeat=None)
         for place, row in files.read(part, folder / file):

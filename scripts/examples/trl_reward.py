@@ -1,0 +1,30 @@
+"""Use TRL reward functions unchanged: put your own in the place of these two, or import them.
+
+python grpo.py --preset gpu --reward scripts/examples/trl_reward.py
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+INSTRUCTION = "End with your answer."
+
+
+def accuracy(completions: list[Any], answer: list[str], **kwargs: Any) -> list[float]:
+    last_words = [completion[0]["content"].rstrip(". ").split()[-1:] for completion in completions]
+    return [float(words == [wanted]) for words, wanted in zip(last_words, answer, strict=True)]
+
+
+def brevity(completions: list[Any], **kwargs: Any) -> list[float]:
+    return [-len(completion[0]["content"]) / 10_000 for completion in completions]
+
+
+FUNCTIONS: list[Callable[..., Any]] = [accuracy, brevity]
+"""Their sum is the score, and the first says whether a response is right."""
+
+
+def score(response: str, answer: str, row: dict[str, Any], messages: list[Any]) -> dict[str, float]:
+    """TRL passes batches, and each column as a list. Here a batch is one response, in its conversational form."""
+    columns = {name: [cell] for name, cell in (row | {"answer": answer}).items()}
+    batch = columns | {"prompts": [messages[:-1]], "completions": [messages[-1:]]}
+    parts = {function.__name__: function(**batch)[0] or 0.0 for function in FUNCTIONS}
+    return parts | {"score": sum(parts.values()), "correct": parts[FUNCTIONS[0].__name__] >= 1}

@@ -1,0 +1,25 @@
+"""Use a verl reward unchanged: put your own `compute_score` in the place of this one, or import it.
+
+python dapo.py --preset gpu --reward scripts/examples/verl_reward.py
+"""
+
+from typing import Any
+
+INSTRUCTION = "End with #### and your answer."
+
+
+def compute_score(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> Any:
+    is_right = "####" in solution_str and solution_str.rpartition("####")[2].strip() == ground_truth
+    return {"score": 1.0 if is_right else -1.0, "acc": is_right}
+
+
+def score(response: str, answer: str, row: dict[str, Any]) -> dict[str, Any]:
+    """verl's function returns a number or a dict. Without an `acc`, a score of 1 or more counts as right."""
+    result = compute_score(
+        data_source=row.get("data_source", ""),
+        solution_str=response,
+        ground_truth=answer,
+        extra_info=row.get("extra_info") or {},
+    )
+    result = result if isinstance(result, dict) else {"score": result}
+    return result | {"correct": result.get("acc", result["score"] >= 1)}

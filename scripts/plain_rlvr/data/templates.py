@@ -1,0 +1,61 @@
+"""`--prompt-template`: a question made from a row's columns, in Jinja's sandbox. A row's text is never a template."""
+
+import math
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from plain_rlvr.console import require
+from plain_rlvr.data.files import Row, first_line
+
+
+def read_template(path: str, flag: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"error: {flag} {path}: cannot read it ({first_line(error)}); give a UTF-8 file") from None
+
+
+class PromptTemplate:
+    """Made from the template's text, or from the path of a file that holds it."""
+
+    def __init__(self, given: str) -> None:
+        import jinja2.meta
+        import jinja2.sandbox
+
+        is_file = os.path.isfile(os.path.expanduser(given))
+        text = read_template(given, "--prompt-template") if is_file else given
+        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_blank_if_null)
+        try:
+            self._template = jinja.from_string(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise SystemExit(f"error: --prompt-template is not valid Jinja in line {error.lineno}: {error}") from None
+        self.names = jinja2.meta.find_undeclared_variables(jinja.parse(text))
+        require(self.names, f"--prompt-template {given!r} is no file, or names no column as in '{{{{ question }}}}'")
+        self.text = text
+
+    def render(self, row: Row) -> str:
+        """Raises ValueError if the row lacks a name, or the template fails on it in another way."""
+        try:
+            return self._template.render({"row": row, **row})
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"--prompt-template fails ({error}) on the columns {', '.join(map(repr, row))}") from None
+
+    def uses(self, path: list[str]) -> bool:
+        return path[0] in self.names or ("row" in self.names and path[0] in self.text)
+
+
+def placeholder(path: list[str]) -> str:
+    """How a template names a column, or a key inside one."""
+    column, *keys = path
+    start = column if column.isidentifier() else f'row["{column}"]'
+    return "{{ " + start + "".join(f"[{key}]" if key.lstrip("-").isdecimal() else f'["{key}"]' for key in keys) + " }}"
+
+
+def as_flag(template: str) -> str:
+    return f"--prompt-template {shlex.quote(template)}"
+
+
+def _blank_if_null(value: Any) -> Any:
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else value
