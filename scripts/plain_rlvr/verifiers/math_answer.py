@@ -7,7 +7,7 @@ them, and math_symbolic.py asks math-verify about what is left. docs/rewards.md 
 import re
 from dataclasses import dataclass
 
-from plain_rlvr.verifiers import math_equal, math_read
+from plain_rlvr.verifiers import math_clean, math_equal, math_read
 
 INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
 TIMEOUT = 10.0
@@ -94,7 +94,7 @@ def _boxes(text: str) -> list[_Marked]:
     position = 0
     while box := _BOX.search(text, position):
         if text.startswith("{", box.end()):
-            close = math_read.closing(text, box.end())
+            close = math_clean.closing(text, box.end())
             if close is None:
                 # Text that follows in a later paragraph may still give a proper answer.
                 paragraph_end = text.find("\n\n", box.end())

@@ -9,18 +9,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from plain_rlvr.reward_worker import untimed
-from plain_rlvr.verifiers.math_read import (
-    RELATION,
-    Answer,
-    Group,
-    Value,
-    clean,
-    is_tractable,
-    is_word,
-    read,
-    without_lead_in,
-    without_markup,
-)
+from plain_rlvr.verifiers.math_clean import clean, is_tractable, without_markup
+from plain_rlvr.verifiers.math_read import RELATION, Answer, Group, Value, is_word, read, without_lead_in
 
 _MAX_WORDS = 12
 

@@ -1,16 +1,11 @@
-"""Read a math answer, in LaTeX or plain text, into values and groups of values.
-
-`clean` gives each piece of notation one spelling, and `read` finds the structure. Neither needs SymPy.
-"""
+"""Read a cleaned math answer into values and groups of values, without SymPy."""
 
 import itertools
 import re
-import unicodedata
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-MAX_CHARACTERS = 1000
-_MAX_DEPTH = 10
+from plain_rlvr.verifiers.math_clean import MAX_CHARACTERS, clean, depths, is_tractable, split, without_markup
 
 
 @dataclass(frozen=True)
@@ -38,152 +33,6 @@ class Group:
 
 
 Answer = Value | Group
-
-
-# Spelling
-
-_SYMBOLS = str.maketrans(
-    {
-        **dict.fromkeys("−–—", "-"),
-        **dict.fromkeys("×·⋅", r"\cdot "),
-        **dict.fromkeys("≤⩽", r"\le "),
-        **dict.fromkeys("≥⩾", r"\ge "),
-        **dict.fromkeys("÷⁄", "/"),
-        **dict.fromkeys("€£¥", ""),
-        "≠": r"\ne ",
-        "≈": r"\approx ",
-        "±": r"\pm ",
-        "∞": r"\infty ",
-        "∪": r"\cup ",
-        "∩": r"\cap ",
-        "∈": r"\in ",
-        "∅": r"\{\}",
-        "√": r"\sqrt ",
-        "∛": r"\sqrt[3]",
-        "°": r"^\circ ",
-        "⟨": "(",
-        "⟩": ")",
-    }
-)
-# Applied in order. `\b` will not do to end a command, since a digit may follow it.
-_SPELLINGS = (
-    # A matrix's row break comes first, or `\\ ` would pass for a space.
-    (r"\\\\(?:\[\d+\w\w\])?", r" \\newrow "),
-    # Thousands separators, sizing, math delimiters, Markdown and spacing.
-    (r"(?<=\d)(?:,\\!|\{,\}|\\,)\s*(?=\d{3}(?!\d))", ""),
-    (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:display|text)style|\\boxed|\\!", ""),
-    (r"(?<!\\)\$|\\[()\[\]]|`", ""),
-    (r"(?<=[\w)])\*\*(?=[\d(])", "^"),
-    (r"\*\*|^\s*\*|\*[\s.]*$", ""),
-    (r"\\[,;: ]|\\q?quad|~|\s", " "),
-    # Fonts. Only words keep their `\text{}`.
-    (r"\\(?:mathbf|boldsymbol|bm|mathit|underline)(?![a-zA-Z])|\\(?:text)?color\{\w+\}", ""),
-    (r"\\(?:text(?:bf|it|rm|normal|tt|sf)?|mbox|mathrm|operatorname)\s*(?=\{)", r"\\text"),
-    (r"\\text\{\s*([eid]|[^a-zA-Z{}]*)\s*\}", r" \1"),
-    (r"\\text\{[\s,]*(and|or)\s*\}", r" \1 "),
-    # Synonyms.
-    (r"\\[dtc]frac", r"\\frac"),
-    (r"\\[dt]binom", r"\\binom"),
-    (r"\\times(?![a-zA-Z])|\*", r"\\cdot "),
-    (r"\\div(?![a-zA-Z])", "/"),
-    (r"\\leq(?:slant)?|<=", r"\\le "),
-    (r"\\geq(?:slant)?|>=", r"\\ge "),
-    (r"\\neq|\\not\s*=", r"\\ne "),
-    (r"\\lt(?![a-zA-Z])", "<"),
-    (r"\\gt(?![a-zA-Z])", ">"),
-    (r"\\equiv(?!.*mod)", "="),
-    (r"\^\{?\\prime\}?", "'"),
-    (r"(?<=\.)(\d*?)(\d)\2\2+ ?(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),
-    (r"\+/-", r"\\pm "),
-    (r"\\[lr]?vert|\\mid", "|"),
-    (r"\\langle", "("),
-    (r"\\rangle", ")"),
-    (r"\\lbrace", r"\\{"),
-    (r"\\rbrace", r"\\}"),
-    (r"\\emptyset|\\varnothing", r"\\{\\}"),
-    (r"\\?%|\bper ?cent\b", "%"),
-    (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", r"^\\circ "),
-    # A closing remark about the variables, as in "f(x) = x + c for any constant c".
-    (r"(?<=\S),? *(?:\\text\{ *)?\b(?:for (?:all|any|some|every)|where)\b(?!.*\bor\b)\D*$", ""),
-    # Plain-text names.
-    (r"(?<![\\a-zA-Z])(?:[iI]nfinity|inf|oo)\b", r"\\infty "),
-    (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log|exp)(?![a-zA-Z])", r"\\\1"),
-    (r"(?<=[)\]])\s*U\s*(?=[(\[])", r"\\cup "),
-    # Arguments without braces.
-    (r"\\frac\s*(\w|\\[a-z]+)", r"\\frac{\1}"),
-    (r"(\\frac\s*\{[^{}]*\})\s*(\w|\\[a-z]+)", r"\1{\2}"),
-    (r"(\\sqrt(?:\[\d+\])?|\^)\s*(-?\d+(?:\.\d+)?|[a-zA-Z])", r"\1{\2}"),
-    (r"_(\d+)", r"_{\1}"),
-    (r" +", " "),
-)
-
-
-def clean(text: str) -> str:
-    """Rewrite an answer as LaTeX with one spelling for each symbol, and without delimiters or decoration."""
-    if re.fullmatch(r"-?[0-9]+(?:[,.][0-9]+)*", text):  # Most answers need none of the rest.
-        return text
-    if not text.isascii():
-        text = _from_unicode(text)
-    for pattern, replacement in _SPELLINGS:
-        text = re.sub(pattern, replacement, text)
-    text = re.sub(r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)", lambda digits: digits[0].replace(" ", ""), text)
-    # Plain text writes 2^(n+1) and sqrt(x), where LaTeX needs braces.
-    for opener in reversed(list(re.finditer(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text))):
-        if close := closing(text, opener.end() - 1):
-            text = f"{text[: opener.end() - 1]}{{{text[opener.end() : close]}}}{text[close + 1 :]}"
-    return text.strip().rstrip(" .,;。")
-
-
-def _from_unicode(text: str) -> str:
-    """Spell Unicode mathematics in LaTeX."""
-    # NFKC alone would turn 2² into 22, and 1½ into 11/2.
-    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
-    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
-    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text).replace("ℝ", r"\mathbb{R}")
-    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
-    for letter in set(re.findall("[α-ω]", text)):
-        name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
-        text = text.replace(letter, f"\\{name} ")
-    return text
-
-
-def closing(text: str, start: int) -> int | None:
-    """The index of the brace or parenthesis that closes the one at `start`, if any does."""
-    opener = text[start]
-    depth = 0
-    for token in re.compile(r"\\.|[{}]" if opener == "{" else r"[()]", re.DOTALL).finditer(text, start):
-        if len(token[0]) == 1:
-            depth += 1 if token[0] == opener else -1
-            if depth == 0:
-                return token.start()
-    return None
-
-
-def _depths(text: str) -> list[int]:
-    """How many brackets are open after each character. Any kind closes any other, as in [0, 1)."""
-    return list(itertools.accumulate((character in "([{") - (character in ")]}") for character in text))
-
-
-def split(text: str, separator: str) -> list[str]:
-    """Like `re.split`, but only outside all brackets, and the separators are kept at the odd indices."""
-    pieces, start = [], 0
-    matches = list(re.finditer(separator, text))
-    depths = _depths(text) if matches else []
-    for match in matches:
-        if depths[match.start()] == 0:
-            pieces += [text[start : match.start()].strip(), match[0].strip()]
-            start = match.end()
-    return [*pieces, text[start:].strip()]
-
-
-def without_markup(text: str) -> str:
-    r"""Unwrap every `\text{}`."""
-    return re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).strip()
-
-
-def is_tractable(text: str) -> bool:
-    """Whether an answer is short and shallow enough to read. Any other only matches a verbatim copy."""
-    return len(text) <= MAX_CHARACTERS and max(_depths(text), default=0) <= _MAX_DEPTH
 
 
 # Numbers and units
@@ -297,7 +146,7 @@ def _value(text: str) -> Value:
 
 def _can_take_units(amount: str, suffix: str) -> bool:
     """Whether the letters or sign after an amount are its units, and not more of the expression."""
-    if not re.search(r"\d|\\pi", amount) or _depths(amount)[-1] != 0:
+    if not re.search(r"\d|\\pi", amount) or depths(amount)[-1] != 0:
         return False
     if suffix.startswith("^"):
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", amount)
@@ -440,7 +289,7 @@ def _read_matrix(text: str) -> Answer | None:
 def _read_brackets(text: str) -> Answer | None:
     """A set, tuple or interval, or one answer in brackets that it does not need."""
     match = re.fullmatch(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])", text)
-    if match is None or 0 in _depths(text)[len(match[1]) : -1]:
+    if match is None or 0 in depths(text)[len(match[1]) : -1]:
         return None
     inside = match[2].strip()
     if match[1].endswith("{"):

@@ -14,7 +14,8 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 
-from plain_rlvr.verifiers.math_read import RELATION, split
+from plain_rlvr.verifiers.math_clean import split
+from plain_rlvr.verifiers.math_read import RELATION
 
 # It warns when its own time limit, which needs signals and the main thread, is off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
