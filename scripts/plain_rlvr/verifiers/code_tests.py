@@ -25,6 +25,7 @@ from typing import Any
 
 from plain_rlvr.sandbox import caller as sandbox
 from plain_rlvr.sandbox.supervisor import WALL_SECONDS_PER_CPU_SECOND
+from plain_rlvr.verifiers.thinking import after_thinking
 
 INSTRUCTION = "Write the solution in Python, and end your answer with the whole program in one ```python code block."
 
@@ -80,10 +81,7 @@ def all_or_nothing(response: str, answer: Any) -> float:
 
 def extract(response: str) -> str | None:
     """The last closed Python block after any thinking. An untagged block counts unless it is sample output."""
-    final = response.rpartition("</think>")[2]
-    if final.lstrip().startswith("<think>"):
-        return None
-    blocks = [(language, code) for language, code in _fenced_blocks(final) if code.strip()]
+    blocks = [(language, code) for language, code in _fenced_blocks(after_thinking(response)) if code.strip()]
     for language, code in reversed(blocks):
         if _PYTHON_TAG.fullmatch(language) or (not language and _looks_like_program(code)):
             return code

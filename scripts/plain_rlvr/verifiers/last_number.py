@@ -6,6 +6,8 @@ It is lenient, because a model of 135M parameters almost never marks its final a
 import re
 from decimal import Decimal
 
+from plain_rlvr.verifiers.thinking import after_thinking
+
 INSTRUCTION = "Answer in one short sentence."
 
 _NUMBER = r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -13,8 +15,9 @@ _NUMBER = r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+
 
 def extract(response: str) -> str | None:
     """The last number, written so that equal values are equal strings."""
-    numbers = re.findall(rf"(?<!\d){_NUMBER}", response)
-    return _plain(numbers[-1]) if numbers and response.rstrip().endswith((".", "!")) else None
+    text = after_thinking(response)
+    numbers = re.findall(rf"(?<!\d){_NUMBER}", text)
+    return _plain(numbers[-1]) if numbers and text.rstrip().endswith((".", "!")) else None
 
 
 def score(response: str, answer: str) -> float:

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 
 from plain_rlvr.verifiers import math_clean, math_equal, math_read
+from plain_rlvr.verifiers.thinking import after_thinking
 
 INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
 TIMEOUT = 10.0
@@ -69,9 +70,7 @@ def _reference(answer: str) -> str:
 
 def _final_answer(response: str) -> str | None:
     """The last marked answer after any thinking block, joined by "or" to any others that are offered with it."""
-    text = response.rpartition("</think>")[2]
-    if "<think>" in text:
-        return None
+    text = after_thinking(response)
     boxes = _boxes(text)
     marked = sorted(boxes + _answer_lines(text, boxes), key=lambda answer: answer.start)
     if not marked or not marked[-1].text.strip():
