@@ -46,6 +46,7 @@ def shared_rows(name):
         ("```python\na = 1\n```\n```python\na = ", "a = 1\n"),
         ("<think>```python\na = 1\n```</think>I give up.", None),
         ("<think>\n```python\na = 1\n```", None),
+        ("Sure. <think>\n```python\na = 1\n```", None),
         ("```python\na = 1", None),
         ("```python\n\n```", None),
         ("```cpp\nint main() {}\n```", None),
@@ -95,6 +96,68 @@ def test_stdin(program, expected):
 )
 def test_calls(program, inputs, outputs, expected):
     assert score(program, json.dumps({"inputs": inputs, "outputs": outputs, "fn_name": "f"})) == expected
+
+
+def test_model_labelled_faults():
+    rows = map(json.loads, (ROOT / "tests/fixtures/faults/code_pairs.jsonl").read_text().splitlines())
+    assert [row for row in rows if verify_code.score(row["response"], row["answer"]) != row["correct"]] == []
+
+
+@pytest.mark.parametrize(
+    ("wanted", "printed", "expected"),
+    [
+        ("area 2.000000", "area 2", 1),
+        ("1.5e-7", "0.00000015000001", 1),
+        ("0.000", "-5.5e-17", 1),
+        ("0.000", "0.000001", 0),
+        ("1e-12", "0", 0),
+        ("1.0", "1.0001", 0),
+        ("1.0", "nan", 0),
+        ("2", "2.0", 0),
+        ("1.0 2.0", "1.0\n2.0", 0),
+        ("1e999", "5", 0),
+    ],
+)
+def test_printed_floats_have_a_tolerance(wanted, printed, expected):
+    assert score(f"print({printed!r})", {"inputs": [""], "outputs": [wanted]}) == expected
+
+
+@pytest.mark.parametrize(
+    ("wanted", "returned", "expected"),
+    [
+        ({"a": [0.3, 0.0]}, "{'a': (0.1 + 0.2, 0.1 + 0.2 - 0.3)}", 1),
+        ([0.5, 0.5], "[0.5]", 0),
+        (10**9, "1e9 + 1", 0),
+        (0.5, "'0.5'", 0),
+        (0.5, "10**400", 0),
+        ([0.1, [[1, 0], [0, 1]]], "np.float32(0.1), np.eye(2, dtype=int)", 1),
+        ({"1": 2}, "{np.int64(1): np.int64(2)}", 1),
+    ],
+)
+def test_returned_floats_and_numpy_values(wanted, returned, expected):
+    program = "import numpy as np\n" * ("np." in returned) + f"def f(): return {returned}"
+    assert score(program, {"inputs": [[]], "outputs": [wanted], "fn_name": "f"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("work", "ending", "answer", "expected"),
+    [
+        ("time.sleep(600)", "print(1); exit()", {"inputs": [""], "outputs": ["1"]}, 1),
+        ("while True: pass", "print(1)", {"inputs": [""], "outputs": ["1"]}, 1),
+        ("time.sleep(0.1); print(1)", "", {"inputs": [""], "outputs": ["1"]}, 1),
+        ("while True: pass", "print(1); exit(2)", {"inputs": [""], "outputs": ["1"]}, 0),
+        ("while True: pass", "def f(): return 1", {"inputs": [[]], "outputs": [1], "fn_name": "f"}, 1),
+        ("while True: pass", "def f(): return 1", ["assert f() == 1"], 1),
+    ],
+)
+def test_a_thread_may_do_the_work_or_be_left_running(work, ending, answer, expected):
+    program = f"import threading, time\ndef work():\n    {work}\nthreading.Thread(target=work).start()\n{ending}"
+    assert score(program, answer) == expected
+
+
+def test_a_long_line_is_read_in_linear_time():
+    """At this size, trying each end for the language tag would take hours."""
+    assert verify_code.extract("```" + "a" * 2_000_000 + "`\n" + fenced("a = 1")) == "a = 1\n"
 
 
 def test_values_keep_their_type_across_the_bridge():

@@ -21,6 +21,8 @@ import os
 import random
 import site
 import sys
+import threading
+import time
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -49,9 +51,24 @@ def main() -> None:
     jobs[job.pop("kind")](**job)
 
 
-def _script(program: str) -> None:
-    """Run a program that reads stdin and prints."""
-    _load("__main__", program)
+def _script(program: str, limits: list[float] | None = None) -> None:
+    """Run a program that reads stdin and prints. `limits` are the seconds of CPU and of wall time that it has."""
+    start = time.monotonic()
+    try:
+        _load("__main__", program)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+    if limits and threading.active_count() > 1:
+        threading.Thread(target=_finish_before, args=(limits[0], start + limits[1]), daemon=True).start()
+
+
+def _finish_before(cpu_seconds: float, deadline: float) -> None:
+    """Exit just short of the limits. Python waits for the threads until then, as one may be doing the work."""
+    while time.process_time() < cpu_seconds - 0.1 and time.monotonic() < deadline - 0.5:
+        time.sleep(0.01)
+    sys.stdout.flush()
+    _finish()
 
 
 def _call(program: str, prelude: str, name: str, arguments: list[Any]) -> None:
@@ -59,10 +76,17 @@ def _call(program: str, prelude: str, name: str, arguments: list[Any]) -> None:
     module = _load("solution", prelude, program)
     solution = getattr(module, "Solution", None)
     function = getattr(solution() if solution and hasattr(solution, name) else module, name)
-    reply = json.dumps(function(*arguments))
+    reply = json.dumps(_with_plain_keys(function(*arguments)), default=lambda value: value.tolist())
     with open(_CHANNEL, "w", encoding="utf-8") as channel:
         channel.write(reply)
     _finish()
+
+
+def _with_plain_keys(value: Any) -> Any:
+    """Replace a dict's NumPy keys, which `json.dumps` does not offer to its `default`."""
+    if not isinstance(value, dict):
+        return value
+    return {key.item() if hasattr(key, "item") else key: _with_plain_keys(item) for key, item in value.items()}
 
 
 def _serve(program: str, prelude: str, stub: str | None) -> None:

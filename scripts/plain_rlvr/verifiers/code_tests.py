@@ -14,6 +14,7 @@ import ast
 import builtins
 import collections
 import json
+import math
 import os
 import re
 import sys
@@ -46,7 +47,11 @@ TIMEOUT = 300.0 * _cpu_seconds()
 # many hangs, the rest count as failed.
 _MAX_HANGS = 20
 
-_FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[^`]*")
+_RELATIVE_TOLERANCE = 1e-5
+_ZERO_TOLERANCE = 1e-9  # Nothing but 0 is relatively close to 0.
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+
+_FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*+(?P<language>[\w+#.-]*+)[^`]*")
 _PYTHON_TAG = re.compile(r"py(thon)?[23]?", re.IGNORECASE)
 _STATEMENTS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Call)
 
@@ -117,9 +122,10 @@ class _StdinTest:
     expected: str
 
     def passes(self, program: str) -> bool:
-        job = {"kind": "script", "program": program}
-        result = sandbox.run(job, self.stdin.encode(errors="replace"), _cpu_seconds())
-        return result.failure is None and _trim(result.stdout.decode(errors="replace")) == _trim(self.expected)
+        seconds = _cpu_seconds()
+        job = {"kind": "script", "program": program, "limits": [seconds, WALL_SECONDS_PER_CPU_SECOND * seconds]}
+        result = sandbox.run(job, self.stdin.encode(errors="replace"), seconds)
+        return result.failure is None and _same_output(self.expected, result.stdout.decode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -135,8 +141,9 @@ class _CallTest:
         job = {"kind": "call", "program": program, "prelude": prelude, "name": self.name, "arguments": self.arguments}
         result = sandbox.run(job, cpu_seconds=_cpu_seconds())
         try:
-            return result.failure is None and json.loads(result.reply) in self.accepted
-        except (ValueError, RecursionError):
+            returned = json.loads(result.reply)
+            return result.failure is None and any(_same_value(value, returned) for value in self.accepted)
+        except (ValueError, RecursionError, OverflowError):
             return False
 
 
@@ -181,6 +188,35 @@ def _outcomes(response: str, tests: list[_Test]) -> Iterator[bool]:
         if not passed:
             patience -= time.monotonic() - start
         yield passed
+
+
+def _same_value(expected: Any, given: Any) -> bool:
+    """Equality of JSON values, with a tolerance wherever a float is expected."""
+    if expected == given:
+        return True
+    if isinstance(expected, list) and isinstance(given, list):
+        return len(expected) == len(given) and all(map(_same_value, expected, given))
+    if isinstance(expected, dict) and isinstance(given, dict):
+        return expected.keys() == given.keys() and all(_same_value(expected[key], given[key]) for key in expected)
+    return isinstance(expected, float) and isinstance(given, int | float) and _is_close(expected, given)
+
+
+def _same_output(expected: str, given: str) -> bool:
+    """Equality of printed text, with a tolerance for the expected tokens that have a decimal point or an exponent."""
+    expected_tokens, given_tokens = (re.split(r"(\s+)", _trim(text)) for text in (expected, given))
+    return len(expected_tokens) == len(given_tokens) and all(map(_same_token, expected_tokens, given_tokens))
+
+
+def _same_token(expected: str, given: str) -> bool:
+    if expected == given:
+        return True
+    is_float = _NUMBER.fullmatch(expected) and not expected.lstrip("+-").isdecimal()
+    return bool(is_float and _NUMBER.fullmatch(given)) and _is_close(float(expected), float(given))
+
+
+def _is_close(expected: float, given: float) -> bool:
+    tolerance = _RELATIVE_TOLERANCE * abs(expected) if expected else _ZERO_TOLERANCE
+    return math.isfinite(expected) and abs(given - expected) <= tolerance
 
 
 def _trim(output: str) -> str:
