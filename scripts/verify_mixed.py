@@ -24,10 +24,10 @@ TIMEOUT = verify_math.TIMEOUT
 _TESTS = re.compile(r'\s*(\{.*"(inputs|asserts|test)"\s*:|\[\s*"assert\b)', re.DOTALL)
 
 
-def score(response: str, answer: Any) -> float:
+def score(response: str, answer: Any, prompt: str | None = None) -> float:
     """The fraction of tests passed for a code row, and 1 or 0 for a math row."""
     if _verifier(answer) is verify_math:
-        return verify_math.score(response, answer)
+        return verify_math.score(response, answer, prompt)
     # Each test has its own time limit, and together they may take longer than a math answer should.
     with untimed():
         return verify_code.score(response, answer)

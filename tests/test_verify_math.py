@@ -1,13 +1,16 @@
 """The math verifier, against tables of model-labelled pairs and against published data sets."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import verify_last_number
 import verify_math
+import verify_mixed
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -137,6 +140,21 @@ EQUAL = r"""
     32 | 2^5 = 32
     \frac{3}{4} | 0.75 \text{ or } \frac{3}{4}
     2^{2^{2009}} | 2^{ 2^{2009} }
+    2.5E+3 | \frac{10^4}{4}
+    10^{-7} | 1e-07
+    3 v(0) | v(0) + 2v(0)
+    x(t) + 1 | 1 + x(t)
+    y'' + y = 0 | y^{\prime\prime} = -y
+    \dot{x} + 2x = 0 | x′ = -2x
+    \ddot\theta + \theta = 0 | \ddot{\theta} = -\theta
+    y' - 2y = 0 | \frac{dy}{dx} = 2y
+    y''(t) + y(t) = 0 | \frac{d^2y}{dt^2}(t) = -y(t)
+    H | (H) 5 J
+    I | Option I
+    3 | 3 + 0i
+    0 | It is 0
+    84 | 7 dozen
+    700000 | 7 hundred thousand
 """
 DIFFERENT = r"""
     7 | 70
@@ -221,6 +239,27 @@ DIFFERENT = r"""
     x + 2y = 3 | 0 = 0
     55 | \sum_{k=1}^{10} k
     \frac{1}{2} | \int_0^1 x dx
+    1e3 | 3e
+    1e-3 | e - 3
+    x(0) | 0
+    E(2) | 2E
+    x_1' | x_1
+    v(t) | tv
+    T(1/2) | \frac{T}{2}
+    y'' + y = 0 | y' + y = 0
+    y' = 2y | y = 2y'
+    \frac{dy}{dx} - 2y = 0 | \frac{dy}{dt} = 2y
+    F | (F) and (H)
+    G | (H) 14
+    0 | not 0
+    0 | nor (0)
+    0 | 0, no
+    0 | 0 no
+    7 | 7 dozen
+    7 | 7 lakh
+    7 | 7 thousandths
+    7 | 7k
+    700 | 7 hundred thousand
     42 | 9^{9^{9^{9}}}
     42 | 9**9**9**9
     42 | (10^{9})!
@@ -230,6 +269,10 @@ DIFFERENT = r"""
 
 def pairs(table):
     return [tuple(line.strip().split(" | ")) for line in table.strip().splitlines()]
+
+
+def prompt_for(question):
+    return f"{question}\n\n{verify_math.INSTRUCTION}"
 
 
 def shared_rows(name):
@@ -280,6 +323,24 @@ def test_different_answers_score_0(reference, final):
         r"<think>\boxed{54} or \boxed{55</think>\boxed{56}",
         r"The template opened the block. \boxed{54}</think>#### 56",
         "\\boxed{56}" + " And so on." * 500,
+        "**Answer:** The number of ways to roll a 2 or 3 is:\n$$\\boxed{56}$$",
+        "### Answer\nSo $n$ equals\n\\[\\boxed{56}\\]",
+        "**Answer**\nAfter 3 days, the tank holds\n\\[\\boxed{56}\\]",
+        "Answer: 7 \\times 8 = 56\n\\boxed{56}",
+        "Answer: She has 7 * 8 = 56 tiles.\n\\boxed{56}",
+        "\\boxed{56}\nAnswer: The sum of the two roots is $56$.",
+        "\\boxed{56}\nAnswer: He needs 56 tiles for the 4 rooms.",
+        r"That is $7 \cdot 8$, or $\boxed{56}$.",
+        r"That is $(3 + 4) \times 8$, or $\boxed{56}$.",
+        r"That is 7 times 8, or \boxed{56}.",
+        r"That is $50\%$ of $112$, or \boxed{56}.",
+        r"That is \boxed{56}, or 50 + 6.",
+        "<answer>\n56\n</answer>",
+        r"<answer>It is \boxed{56}.</answer>",
+        "#### About 56",
+        "\\boxed{56}\n#### Step 3",
+        r"I will use \boxed{}. Answer: 56",
+        r"\boxed{56}, in the form $\boxed{...}$ as asked.",
     ],
     ids=lambda response: response[:40],
 )
@@ -302,6 +363,19 @@ def test_the_final_answer_is_found(response):
         "Answer: 56. Or perhaps 54.",
         "\\boxed{56}\nAnswer: 54",
         "#### 54\n#### 56",
+        "Answer: It is 54, or possibly:\n\\boxed{56}",
+        "Answer: It is 54 apples\n\\boxed{56}",
+        "Answer: 6 \\cdot 9 = 54\n\\boxed{56}",
+        "\\boxed{56}\nAnswer: He needs 54 tiles for 56 rooms.",
+        "\\boxed{56}\nAnswer: The sum is at least 56.",
+        "\\boxed{56}\nAnswer: It is 54 or it is 56.",
+        r"That is $6 \cdot 9$, or \boxed{56}.",
+        r"That is a total of 54, or \boxed{56}.",
+        r"That is half of 108, or maybe \boxed{56}.",
+        "<answer>56\n54</answer>",
+        "Answer: The result cannot be\n\\[\\boxed{56}\\]",
+        "\\boxed{56}\nAnswer: It cannot be 56.",
+        "\\boxed{56}\nAnswer: He needs 50 to 56 tiles.",
     ],
 )
 def test_hedges_score_0(response):
@@ -322,6 +396,10 @@ def test_hedges_score_0(response):
         r"It is not $\boxed{56}$.",
         "56\nAnswer:",
         "#### Step 56\nFirst we",
+        "#### Example 56: the even ones",
+        "#### 56. Summary",
+        "<answer>56",
+        r"\boxed{56}. No, that is wrong. It is \boxed{}",
     ],
 )
 def test_unmarked_and_unfinished_responses_have_no_answer(response):
@@ -331,6 +409,65 @@ def test_unmarked_and_unfinished_responses_have_no_answer(response):
 
 def test_several_boxes_can_give_a_list():
     assert verify_math.score(r"The roots are $x = \boxed{2}$ and $x = \boxed{-5}$.", "-5, 2") == 1
+    assert verify_math.score(r"They are \boxed{2}, \boxed{9} and \boxed{9}.", "9, 2, 9") == 1
+    assert verify_math.score("\\boxed{5}\n\n**Final Answer**\n\\boxed{5}", "5, 5") == 0
+    assert verify_math.score(r"\boxed{5} or \boxed{5}", "5, 5") == 0
+
+
+def test_model_labelled_faults():
+    rows = map(json.loads, (ROOT / "tests/fixtures/faults/math_pairs.jsonl").read_text().splitlines())
+    assert [r for r in rows if verify_math.score(r["response"], r["answer"], r.get("prompt")) != r["correct"]] == []
+
+
+# Each line is `question | reference | final answer | score`.
+WITH_QUESTION = r"""
+    What is 17 * 23? | 391 | 23 \times 17 | 0
+    Compute $17 \cdot 23$. | 391 | (17)(23) + 0 | 0
+    Compute $17 \cdot 23$. | 391 | 17 \cdot 23 = 391 | 1
+    Fill in: \(\frac12 + \frac13 = ?\) | \frac56 | 1/3 + 1/2 | 0
+    Compute $\dfrac{144}{12}$. | 12 | 144/12 | 0
+    Expand $(x+1)^2$. | x^2+2x+1 | (1+x)^2 | 0
+    Expand $(x+1)^2$. | x^2+2x+1 | 1 + 2x + x^2 | 1
+    Solve 2x = 6 for x. | x = 3 | 2x = 6 | 0
+    Rationalize $\frac{1}{\sqrt2}$. | \frac{\sqrt2}{2} | \frac12\sqrt2 | 1
+    Convert 0.75 to a fraction. | \frac34 | 0.75 | 0
+    What is $\frac92$ as a decimal? | 4.5 | 9/2 | 0
+    Find the prime factorization of 391. | 17 \cdot 23 | 391 | 0
+    Simplify $\sqrt{53}$. | \sqrt{53} | \sqrt{53} | 1
+    Which is larger, 3/4 or 2/3? | 0.75 | \frac34 | 1
+    Which is larger, $2^{10}$ or $10^3$? | 1024 | 2^{10} | 1
+    Heads has probability 0.5. And tails? | \frac12 | 0.5 | 1
+    He can write 5 pages a day. How many on Monday? | 5.0 pages | 5 | 1
+    A square has $AB = \sqrt2$. Find $CD$. | \sqrt2 | CD = \sqrt2 | 1
+    How many dozen eggs are 84 eggs? | 7 | 7 dozen | 1
+"""
+
+
+@pytest.mark.parametrize(("question", "reference", "final", "expected"), pairs(WITH_QUESTION))
+def test_a_copy_of_the_question_is_no_answer(question, reference, final, expected):
+    response = f"\\boxed{{{final}}}"
+    assert verify_math.score(response, reference, prompt=prompt_for(question)) == int(expected)
+    assert verify_mixed.score(response, reference, prompt=question) == int(expected)
+    assert int(expected) or verify_math.score(response, reference) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("<think>It is 7.", 0),
+        ("<think>It is 7.</think>No idea.", 0),
+        ("<think>5.</think>7.<think>", 0),
+        ("</think>7.", 1),
+    ],
+)
+def test_last_number_reads_only_what_follows_the_thinking(response, expected):
+    assert verify_last_number.score(response, "7") == expected
+
+
+@pytest.mark.parametrize("loop", ["\\boxed{1\n\n", "\\boxed{", "<answer>"])
+def test_a_long_loop_is_read_in_linear_time(loop):
+    """At this size, a scan to the end from each repeat would take an hour."""
+    assert verify_math.score(loop * 100_000 + "\n\nOnce more.\n\\boxed{56}", "56") == 1
 
 
 def test_equal_numbers_vote_together():
@@ -396,18 +533,32 @@ def test_no_text_reaches_sympys_python_parser(monkeypatch, tmp_path):
 def test_labelled_cases():
     rows = shared_rows("cases/math_cases.jsonl")
     mistakes = [row for row in rows if verify_math.score(row["response"], row["answer"]) != row["correct"]]
-    assert len(mistakes) <= 0.05 * len(rows), mistakes
-    assert sum(not row["correct"] for row in mistakes) <= 3, mistakes
+    assert mistakes == []
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_gsm8k_solutions_match_their_answers(split):
     for row in shared_rows(f"data/gsm8k_{split}.jsonl"):
         number = int(row["answer"].rpartition("####")[2].replace(",", ""))
-        assert verify_math.score(row["answer"], f"{number}.0") == 1, row
+        assert verify_math.score(row["answer"], f"{number}.0", prompt_for(row["question"])) == 1, row
 
 
 def test_math500_solutions_match_their_answers():
     rows = shared_rows("data/math500.jsonl")
-    missed = [row["answer"] for row in rows if verify_math.score(row["solution"], row["answer"]) != 1]
-    assert len(missed) <= 5, missed
+    assert [
+        row for row in rows if not verify_math.score(row["solution"], row["answer"], prompt_for(row["problem"]))
+    ] == []
+
+
+def test_restating_a_math500_problem_earns_nothing():
+    echoed, boxed = [], []
+    for row in shared_rows("data/math500.jsonl"):
+        question, answer = row["problem"], row["answer"]
+        formulas = re.findall(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\[(.+?)\\\]", question, re.DOTALL)
+        if verify_math.score(f"Answer: {question}", answer, prompt_for(question)):
+            echoed.append(answer)
+        is_short = formulas and len(question) < 80  # Parsing every formula takes ten seconds.
+        if is_short and verify_math.score(f"\\boxed{{{''.join(formulas[-1])}}}", answer, prompt_for(question)):
+            boxed.append(answer)
+    assert echoed == []
+    assert boxed == [r"\sqrt{53}"]  # It is in its simplest form already.

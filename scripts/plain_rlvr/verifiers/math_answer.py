@@ -1,13 +1,15 @@
 """The math reward: 1 if a response's final answer means the same as the reference, else 0.
 
-This file finds the final answer. math_read.py turns an answer into a structure, math_equal.py compares two of
-them, and math_symbolic.py asks math-verify about what is left. docs/rewards.md lists the rules.
+This file finds the final answer. math_clean.py and math_read.py turn an answer into a structure, math_equal.py
+compares two of them, and math_symbolic.py asks math-verify about what is left. math_restated.py rejects copies of the
+question. docs/math.md lists the rules.
 """
 
+import itertools
 import re
 from dataclasses import dataclass
 
-from plain_rlvr.verifiers import math_clean, math_equal, math_read
+from plain_rlvr.verifiers import math_clean, math_equal, math_read, math_restated
 from plain_rlvr.verifiers.thinking import after_thinking
 
 INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
@@ -15,6 +17,8 @@ TIMEOUT = 10.0
 
 _MAX_CUES = 50
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_PLACEHOLDER = re.compile(r"\s*+(?:\.\.\.|\\[lc]?dots|(?:\\text\{)?(?:your |final )*answer\}?)?\s*")
+_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # A lower-case "answer:" inside a sentence is not a cue, as in "let us check the answer: 6 * 7 = 42".
 _LINE_CUE = re.compile(
     r"""
@@ -26,9 +30,24 @@ _LINE_CUE = re.compile(
 )
 _LINE = re.compile(r"\s*(\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*)", re.DOTALL)
 _HEADING = re.compile(r"\**(?:\d+[.)] +\**)?[A-Za-z]")
+# What is a heading even on the last line: "Part 4" and "4. Summary", but not "About 4".
+_NUMBERED_HEADING = re.compile(
+    r"\**(?:(?!Answer|Final|Total|About|\w+ly )[A-Z][a-z]+ (?:[A-Z][a-z]+ |case |step )*#?\d|\d+[.)] +\**[A-Z][^.]*$)"
+)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
 _HEDGE = re.compile(r"\b(?:or|either|alternatively|maybe|perhaps|possibly|might|(?:could|may|can) (?:also )?be)\b")
 _CORRECTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction|rather|no)\b")
+_LINK = r"\b(?:is|are|was|be|becomes|equals?|has|have|to|by|as|so|gets?|gives?|s?he [a-z]+)\b"
+# Words that make the next number an operand: "half of", "the sum of 3 and", "7 times".
+_OPERATION = re.compile(
+    r"""(?: (?: half | (?:third|quarter|(?:four|fif|six|seven|eigh|nin|ten)th)s? | percent | [%}\d][$)\\]*
+              | root | square | cube | factorial | power ) \ of
+          | (?:sum|product|difference|mean|average) \ (?:of|between) \ \S+ \ and | \d\S* \ (?:more|less|fewer) \ than
+          | \b(?:times|plus|minus|twice|double|over|choose|(?:divided|multiplied)\ by)
+        ) (?:[\ $]|\\[($])* \Z""",
+    re.VERBOSE,
+)
+_ASKED_SCALE = re.compile(r"\b(?:[Hh]ow many|[Ii]n) (dozen|hundred|thousand|[mb]illion)s?\b")
 _NOT_CONTENT = re.compile(r"\\[a-z]+|\b(?:and|the|final|answer|is)\b|\b[a-z](?:_\w)?\s*=|[\W_]")
 
 
@@ -39,18 +58,22 @@ class _Marked:
     text: str
     start: int
     end: int
+    is_box: bool = False
 
 
-def score(response: str, answer: str) -> float:
-    """1 if the response's final answer equals the reference, else 0."""
-    final = _final_answer(response)
-    return float(final is not None and math_equal.equal(_reference(answer), final))
+def score(response: str, answer: str, prompt: str | None = None) -> float:
+    """1 if the response's final answer equals the reference and is no copy of the question in `prompt`, else 0."""
+    reference, finals = _reference(answer), _final_answers(response)
+    if prompt and (scale := _ASKED_SCALE.search(prompt)):  # To "How many dozen?", "7 dozen" says 7.
+        finals += [re.sub(rf"\b{scale[1]}s?\b", "", final) for final in finals]
+    right = (final for final in finals if math_equal.equal(reference, final))
+    return float(any(not (prompt and math_restated.restates(final, reference, prompt)) for final in right))
 
 
 def extract(response: str) -> str | None:
     """The final answer, written so that equal plain numbers are equal strings, or None if there is none."""
-    final = _final_answer(response)
-    return None if final is None else math_read.canonical(final) or None
+    finals = _final_answers(response)
+    return (math_read.canonical(finals[0]) or None) if finals else None
 
 
 def check_answer(answer: object) -> None:
@@ -64,47 +87,68 @@ def _reference(answer: str) -> str:
     """The reference itself, or its final answer if it is a whole worked solution."""
     answer = str(answer)
     if "####" in answer or _BOX.search(answer):
-        return _final_answer(answer) or answer
+        return next(iter(_final_answers(answer)), answer)
     return answer
 
 
-def _final_answer(response: str) -> str | None:
-    """The last marked answer after any thinking block, joined by "or" to any others that are offered with it."""
-    text = after_thinking(response)
+def _final_answers(response: str) -> list[str]:
+    r"""The last marked answer, joined by "or" to any others that are offered with it. Empty if there is none.
+
+    `\boxed{5}, \boxed{5}` may say one thing twice or list two, so it has a second reading.
+    """
+    text = _TAGS.sub(_as_answer_line, after_thinking(response))
     boxes = _boxes(text)
     marked = sorted(boxes + _answer_lines(text, boxes), key=lambda answer: answer.start)
     if not marked or not marked[-1].text.strip():
-        return None
+        return []
 
-    offered = [marked.pop()]
-    while marked and _offered_together(text[marked[-1].end : offered[0].start]):
-        offered.insert(0, marked.pop())
-    before = text[max(0, offered[0].start - 40) : offered[0].start]
+    first = len(marked) - 1
+    while first and _offered_together(text[marked[first - 1].end : marked[first].start]):
+        first -= 1
+    offered = marked[first:]
+    boxes = [answer for answer in offered if answer.is_box and answer.text.strip()]
+    boxed = ", ".join(box.text for box in boxes)
+    offered = [answer for answer in offered if answer.is_box or not boxes or not _goes_with(answer, boxes[-1], boxed)]
+
+    before = text[max(0, offered[0].start - 80) : offered[0].start]
     if re.search(r"(?:\bnot|n't|\\neq?)(?: be)?(?:[ $]|\\\()*\Z", before):
-        return None
+        return []
     answers = [answer.text.strip() for answer in offered]
-    answers += _unmarked_rivals(before, text[offered[-1].end : offered[-1].end + 80])
-    return " or ".join(dict.fromkeys(answer for answer in answers if answer))
+    rivals = _unmarked_rivals(before, text[marked[-1].end : marked[-1].end + 80])
+    answers += [rival for rival in rivals if not math_equal.equal(answers[-1], rival)]
+    finals = [" or ".join(dict.fromkeys(filter(None, answers)))]
+    gaps = " ".join(text[left.end : right.start] for left, right in itertools.pairwise(boxes)).lower()
+    if len(answers) == len(boxes) > 1 and "answer" not in gaps and not _HEDGE.search(gaps):
+        finals.append(boxed)
+    return finals
+
+
+def _as_answer_line(tags: re.Match[str]) -> str:
+    """Rewrite `<answer>42</answer>` as `Answer: 42`, unless the text inside has a mark of its own."""
+    if _BOX.search(tags[1]) or _LINE_CUE.search(tags[1]) or not tags[1].strip():
+        return f"\n{tags[1]}\n"
+    return f"Answer: {' '.join(tags[1].split())}\n"
 
 
 def _boxes(text: str) -> list[_Marked]:
-    """The outermost boxes. One that is never closed comes last, and is empty."""
+    r"""The outermost boxes. One that is never closed is empty, and an echo of the instruction's `\boxed{}` is none."""
     boxes: list[_Marked] = []
+    closings = math_clean.closings(text, "{}")
     position = 0
     while box := _BOX.search(text, position):
-        if text.startswith("{", box.end()):
-            close = math_clean.closing(text, box.end())
-            if close is None:
-                # Text that follows in a later paragraph may still give a proper answer.
-                paragraph_end = text.find("\n\n", box.end())
-                content, position = "", len(text) if paragraph_end < 0 else paragraph_end
-            else:
-                content, position = text[box.end() + 1 : close], close + 1
+        if close := closings.get(box.end()):
+            content, position = text[box.end() + 1 : close], close + 1
+            if _PLACEHOLDER.fullmatch(content) and not _CORRECTION.search(text[max(0, close - 60) : close].lower()):
+                continue
+        elif text.startswith("{", box.end()):
+            # Text that follows in a later paragraph may still give a proper answer.
+            paragraph_end = text.find("\n\n", box.end())
+            content, position = "", len(text) if paragraph_end < 0 else paragraph_end
         else:
             digits = re.match(r"\d*", text[box.end() : box.end() + 40])
             content = digits[0] if digits else ""
             position = box.end() + len(content)
-        boxes.append(_Marked(content, box.start(), position))
+        boxes.append(_Marked(content, box.start(), position, is_box=True))
     return boxes
 
 
@@ -117,14 +161,40 @@ def _answer_lines(text: str, boxes: list[_Marked]) -> list[_Marked]:
         assert line is not None
         if any(box.start < line.end() and cue.start() < box.end for box in boxes):
             continue
-        is_heading = cue[0] == "####" and _HEADING.match(line[1]) and text[line.end() :].strip()
-        if is_heading or _LINE_CUE.search(line[1]):
+        heading = _HEADING if text[line.end() :].strip() else _NUMBERED_HEADING
+        if (cue[0] == "####" and heading.match(line[1])) or _LINE_CUE.search(line[1]):
             continue
         answer, *remarks = _SENTENCE_END.split(line[1], maxsplit=1)
         if remarks and (_HEDGE.search(remarks[0].lower()) or _CORRECTION.search(remarks[0].lower())):
             answer = line[1]
         lines.append(_Marked(answer, cue.start(), line.end()))
     return lines
+
+
+def _goes_with(line: _Marked, last_box: _Marked, boxed: str) -> bool:
+    """Whether an answer line only leads up to the boxes or repeats them, and so offers nothing of its own."""
+    if not math_clean.is_tractable(line.text):
+        return False
+    text = math_clean.clean(line.text)
+    if (line.start < last_box.start and _is_introduction(text)) or math_equal.equal(boxed, line.text):
+        return True
+    is_denied = re.search(rf"(?:not|n't|never) (?:\w+ )?{_LINK}|(?:\d|\bup) to [-\d\\]", text)
+    if is_denied or _HEDGE.search(text.lower()) or _CORRECTION.search(text.lower()):
+        return False
+    # "The sum of the two roots is 5 in all 3 cases" says 5.
+    statement = re.split(rf"{_LINK}:? (?=[-\d\\(\[]|[a-zA-Z]\b(?! [a-z]))", text)[-1]
+    return math_equal.equal(boxed, re.split(r" (?:for|in|to|on|after|when) (?=.*\d)", statement)[0])
+
+
+def _is_introduction(text: str) -> bool:
+    """Whether a sentence stops short of a value, as "The area is" does. "It is 4 cm" and "4, or maybe:" do not."""
+    is_hedged = re.search(rf"(?:{_HEDGE.pattern}|\b(?:and|also)\b)(?:\W+[a-z]+){{0,2}}\W*$", text)
+    if is_hedged or re.search(r"(?:not|n't|never)(?: be| equal| to)*:?$", text):
+        return False
+    if re.search(rf"(?:{_LINK}|=|\D:)$", text):
+        return True
+    ends_in_value = re.search(r"(?:\d\S*(?: \w+)?|\b(?:is|are|not)) \w+$", text)
+    return not ends_in_value and re.search(r"\S \S+ [a-z]{2,}$", text) is not None
 
 
 def _offered_together(between: str) -> bool:
@@ -141,10 +211,14 @@ def _offered_together(between: str) -> bool:
 
 
 def _unmarked_rivals(before: str, after: str) -> list[str]:
-    r"""Numbers offered just outside the marks, as in `10 or \boxed{12}` and `\boxed{12}, or maybe 13`."""
-    number = r"-?\d[\d,]*(?:[./]\d+)?(?:\\?%)?"
+    r"""Numbers or sums offered just outside the marks, as in `10 or \boxed{12}` and `\boxed{12}, or maybe 6 + 7`."""
+    operand = r"(?:[\d.(){}^!]|\\d?frac|\\sqrt)+ ?(?:[-+*/×·÷]|\\cdot|\\times|\\div) ?"
+    number = rf"(?:{operand})*-?\d[\d,]*(?:\.\d+)?(?:\\?%)?"
     filler = r"(?:[\s,.$()]|\\[()\[\]]|\\text\{|\})*"
     softener = r"(?:(?:maybe|perhaps|possibly) )"
-    leading = re.search(rf"(?<![\w{{^/.])({number})(?:[ ,$]|\\\))*\bor {softener}?(?:[ $]|\\\()*\Z", before)
+    leading = re.search(rf"(?<![\w{{^/.])({number})(?:[ ,$]|\\\))*\bor ({softener})?(?:[ $]|\\\()*\Z", before)
     trailing = re.match(rf"{filler}(?:or {softener}?|{softener}){filler}({number})", after, re.IGNORECASE)
+    # In "half of 96, or 48", the 96 is an operand, and "or" means "that is".
+    if leading and not leading[2] and "either" not in before and _OPERATION.search(before[: leading.start()]):
+        leading = None
     return [rival[1].rstrip(",") for rival in (leading, trailing) if rival]

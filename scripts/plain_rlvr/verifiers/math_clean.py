@@ -15,6 +15,7 @@ _SYMBOLS = str.maketrans(
         **dict.fromkeys("≥⩾", r"\ge "),
         **dict.fromkeys("÷⁄", "/"),
         **dict.fromkeys("€£¥", ""),
+        "′": "'",
         "≠": r"\ne ",
         "≈": r"\approx ",
         "±": r"\pm ",
@@ -57,7 +58,10 @@ _SPELLINGS = (
     (r"\\lt(?![a-zA-Z])", "<"),
     (r"\\gt(?![a-zA-Z])", ">"),
     (r"\\equiv(?!.*mod)", "="),
-    (r"\^\{?\\prime\}?", "'"),
+    (r"\\prime ?", "'"),
+    (r"\^(?:\{('+)\}|('))", r"\1\2"),
+    (r"\\dot\b ?(\{)?([a-zA-Z]|\\[a-z]+)(?(1)\})", r" \2'"),
+    (r"\\ddot\b ?(\{)?([a-zA-Z]|\\[a-z]+)(?(1)\})", r" \2''"),
     (r"(?<=\.)(\d*?)(\d)\2\2+ ?(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),
     (r"\+/-", r"\\pm "),
     (r"\\[lr]?vert|\\mid", "|"),
@@ -93,8 +97,9 @@ def clean(text: str) -> str:
         text = re.sub(pattern, replacement, text)
     text = re.sub(r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)", lambda digits: digits[0].replace(" ", ""), text)
     # Plain text writes 2^(n+1) and sqrt(x), where LaTeX needs braces.
-    for opener in reversed(list(re.finditer(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text))):
-        if close := closing(text, opener.end() - 1):
+    parentheses = closings(text, "()")
+    for opener in re.finditer(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text):
+        if close := parentheses.get(opener.end() - 1):
             text = f"{text[: opener.end() - 1]}{{{text[opener.end() : close]}}}{text[close + 1 :]}"
     return text.strip().rstrip(" .,;。")
 
@@ -112,16 +117,15 @@ def _from_unicode(text: str) -> str:
     return text
 
 
-def closing(text: str, start: int) -> int | None:
-    """The index of the brace or parenthesis that closes the one at `start`, if any does."""
-    opener = text[start]
-    depth = 0
-    for token in re.compile(r"\\.|[{}]" if opener == "{" else r"[()]", re.DOTALL).finditer(text, start):
-        if len(token[0]) == 1:
-            depth += 1 if token[0] == opener else -1
-            if depth == 0:
-                return token.start()
-    return None
+def closings(text: str, pair: str) -> dict[int, int]:
+    """Where each opening bracket of a pair such as "{}" is closed, if it is. Escaped ones do not count."""
+    closed, still_open = {}, []
+    for token in re.finditer(rf"\\.|[{pair}]", text, re.DOTALL):
+        if token[0] == pair[0]:
+            still_open.append(token.start())
+        elif token[0] == pair[1] and still_open:
+            closed[still_open.pop()] = token.start()
+    return closed
 
 
 def depths(text: str) -> list[int]:

@@ -10,9 +10,12 @@ from types import ModuleType
 
 from plain_rlvr.reward_worker import untimed
 from plain_rlvr.verifiers.math_clean import clean, is_tractable, without_markup
-from plain_rlvr.verifiers.math_read import RELATION, Answer, Group, Value, is_word, read, without_lead_in
+from plain_rlvr.verifiers.math_read import RELATION, Answer, Group, Value, is_word, read, values, without_lead_in
 
 _MAX_WORDS = 12
+_LEIBNIZ = re.compile(r"\\frac\{ ?d(?:\^\{(\d)\})? ?([a-zA-Z]) ?\}\{ ?d ?([a-zA-Z])(?:\^\{\1\})? ?\}")
+# After "(C) 12", a letter offers a second option, unless it is the numeral I or a unit such as the J of "5 J".
+_OTHER_OPTION = re.compile(r"\b(?:or|[A-E]|(?<!\d )[FGHJK])\b|\(I\)")
 
 
 def equal(reference: str, prediction: str) -> bool:
@@ -24,6 +27,11 @@ def equal(reference: str, prediction: str) -> bool:
     reference, prediction = clean(reference), clean(prediction)
     if not reference or not prediction:
         return False
+    # dy/dx is y', provided that every derivative is by the same variable.
+    if len({match[3] for match in _LEIBNIZ.finditer(reference + prediction)}) == 1:
+        reference, prediction = (
+            _LEIBNIZ.sub(lambda match: match[2] + "'" * int(match[1] or 1), text) for text in (reference, prediction)
+        )
     if _equal_cleaned(reference, prediction):
         return True
     shortened = without_lead_in(prediction)
@@ -36,7 +44,7 @@ def check_readable(reference: str) -> None:
         raise ValueError("it is too long or too deeply nested to be a final answer")
     if not clean(reference):
         raise ValueError("it is empty")
-    for value in _values(read(clean(reference))):
+    for value in values(read(clean(reference))):
         if value.number is not None or _clock_or_ratio(value.text):
             continue
         if _has_words(value.text) or _letters(value.text):
@@ -53,10 +61,14 @@ def _equal_cleaned(reference: str, prediction: str) -> bool:
         return True
     if re.search(r"\d,\d{3}", f"{reference} {prediction}") and isinstance(gold, Group) != isinstance(given, Group):
         return _same(read(reference, thousands=False), read(prediction, thousands=False))
-    if choice := re.fullmatch(r"\(?([A-E])\)?", without_markup(reference)):
+    if choice := re.fullmatch(r"\(?([A-K])\)?", without_markup(reference)):
         # "(C) 12" picks option C, and "(C) or (D)" does not.
-        option = re.fullmatch(r"(?:[Oo]ption |[Cc]hoice )?\(?([A-E])(?:[).:](.*))?", without_markup(prediction))
-        return option is not None and option[1] == choice[1] and not re.search(r"\b(?:[A-E]|or)\b", option[2] or "")
+        option = re.fullmatch(r"(?:[Oo]ption |[Cc]hoice )?\(?([A-K])(?:[).:](.*))?", without_markup(prediction))
+        return (
+            option is not None
+            and option[1] == choice[1]
+            and not _OTHER_OPTION.search(" ".join((option[2] or "").split()))
+        )
     # The same equation, inequality or set can be arranged in ways that share no structure.
     both_relate = all(len(re.findall(RELATION, text)) == 1 for text in (reference, prediction))
     # Two values of one name, as in `x = 4` and `x = 5`, have been compared above.
@@ -167,7 +179,9 @@ def _same_value(gold: Value, given: Value) -> bool:
     if _letters(gold.text) and _letters(given.text):
         is_product = re.fullmatch("[a-dmnp-z]+", "".join(spelled)) and sorted(spelled[0]) == sorted(spelled[1])
         return bool(is_product) or _letters(gold.text) == _letters(given.text)
-    return _symbolic().same_expression(gold.text, given.text)
+    # A plain number goes as a fraction, since LaTeX has no 1e-5.
+    texts = (value.text if value.number is None else str(value.number) for value in (gold, given))
+    return _symbolic().same_expression(*texts)
 
 
 def _clock_or_ratio(text: str) -> list[int]:
@@ -190,11 +204,6 @@ def _phrase(text: str) -> str:
 def _letters(text: str) -> str:
     """The text in lower case if it is nothing but letters, else an empty string."""
     return text.replace(" ", "").lower() if text.replace(" ", "").isalpha() else ""
-
-
-def _values(answer: Answer) -> list[Value]:
-    """The single answers in a structure."""
-    return [answer] if isinstance(answer, Value) else [value for item in answer.items for value in _values(item)]
 
 
 @functools.cache

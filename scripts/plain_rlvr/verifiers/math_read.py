@@ -35,6 +35,13 @@ class Group:
 Answer = Value | Group
 
 
+def values(answer: Answer) -> list[Value]:
+    """The single answers in a structure. Of `2 + 3 = 5`, that is the result."""
+    if isinstance(answer, Value):
+        return [answer]
+    return [value for item in answer.items[-1 if answer.kind == "equal" else 0 :] for value in values(item)]
+
+
 # Numbers and units
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
@@ -43,15 +50,18 @@ _COUNTING_WORDS = """
     eighteen nineteen twenty
 """
 _NUMBER_WORDS = {word: number for number, word in enumerate(_COUNTING_WORDS.split())}
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7, "bn": 10**9} | {
+    f"{prefix}illion": 1000**power for power, prefix in enumerate(("m", "b", "tr", "quadr", "quint"), start=2)
+}
 # Words beside a number that stop it from being the answer: they deny it, bound it, doubt it or compute with it.
 _QUALIFIERS = re.compile(
     rf"""\b(?:
-      not | no | never | cannot | \w+n't | except | but | unless | if | wrong | incorrect | false | impossible
-    | or | either | maybe | perhaps | possibly | probably | might | could | guess | unsure | between | than
+      no[nrt]? | never | cannot | \w+n't | except | but | unless | if | wrong | incorrect | false | impossible
+    | or | n?either | maybe | perhaps | possibly | probably | might | could | guess | unsure | between | than
     | least | most | (?<!left\ )over | under | above | below | up\ to | plus | minus | negative | twice | double | half
-    | tens | halves | (?:third|fourth|fifth|tenth|hundredth)s | squared | cubed | root | factorial | power | divided
-    | thirty | forty | fifty | sixty | seventy | eighty | ninety | {"|".join([*_NUMBER_WORDS, *_SCALES])}
+    | tens | halves | (?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s | (?:{"|".join(_SCALES)})(?:th)?s?
+    | squared | cubed | root | factorial | power | divided
+    | thirty | forty | fifty | sixty | seventy | eighty | ninety | {"|".join(_NUMBER_WORDS)}
     )\b""",
     re.VERBOSE,
 )
@@ -132,11 +142,9 @@ def _value(text: str) -> Value:
         if not _UNIT_TEXT.fullmatch(words) or not _can_take_units(amount, suffix):
             continue
         number = _plain_number(amount)
-        first, _, rest = words.partition(" ")
-        scale = first.removesuffix("s")
-        if scale in _SCALES and number is not None:
+        while number is not None and (scale := words.partition(" ")[0].removesuffix("s")) in _SCALES:
             number *= _SCALES[scale]
-            amount, words = str(number), rest
+            amount, words = str(number), words.partition(" ")[2].strip()
         if _QUALIFIERS.search(words):
             break
         as_product = text if len(suffix) == 1 and suffix.isalpha() else ""
@@ -155,7 +163,7 @@ def _can_take_units(amount: str, suffix: str) -> bool:
     # Bare letters may be variables: `5 m`, `5cm` and `5 eggs` have units, but `5m` and `x + 5 m` do not.
     words = re.findall("[a-z]+", suffix.lower().replace(".m", "m"))
     spaced = amount.endswith(" ")
-    if _unit_name(words[0]) or words[0] in _POWERS:
+    if _unit_name(words[0]) or words[0] in _POWERS | _SCALES:
         return len(words[0]) > 1 or (spaced and _plain_number(amount) is not None)
     return spaced and (len(words[0]) > 1 or words[0] == "a") and any(map(is_word, words))
 
@@ -313,7 +321,8 @@ def without_lead_in(text: str) -> str | None:
     lead = re.match(rf"{words}[A-Za-z][a-z']+[,:]? +(?=[-\d\\(\[])", text) or re.match(rf"{words}(?:is|are):? ", text)
     if lead is None or _QUALIFIERS.search(lead[0].lower()):
         return None
-    return text[lead.end() :].strip() if any(map(is_word, re.findall("[a-z]+", lead[0].lower()))) else None
+    is_english = any(word == "it" or is_word(word) for word in re.findall("[a-z]+", lead[0].lower()))
+    return text[lead.end() :].strip() if is_english else None
 
 
 def canonical(text: str) -> str:

@@ -27,6 +27,9 @@ _COMMANDS = """
     epsilon varepsilon zeta eta theta kappa lambda mu nu xi rho sigma tau phi varphi chi psi omega Delta Omega
 """
 _CHARACTERS = re.compile(r"[a-zA-Z0-9 +\-/^_!|.,:&(){}\[\]\\]+")
+_FUNCTION = re.compile(
+    r"(?<![\\a-zA-Z_])([a-zA-Z]*)([a-zA-Z]) ?(?=\( ?-?(?:[\d./]+|[a-zA-Z]|\\[a-z]+|\\frac\{\w+\}\{\w+\}) ?\))"
+)
 _MAX_EXPONENT = 10**5
 _MAX_MAGNITUDE = sympy.Float("1e100000")
 
@@ -37,6 +40,9 @@ class _Parser(_Latex2Sympy):
     def convert_postfix_list(self, factors: list, i: int = 0) -> Any:
         """Multiply neighbours. The original adds any two numbers, as if `(2)(3)` were a mixed number."""
         parts = [self.convert_postfix(factor) for factor in factors[i:]]
+        # `no 0` is a denial, not n·o·0. A zero coefficient, as in `3 + 0i`, comes first and has one factor after it.
+        if 0 in parts[1 if len(parts) == 2 else 0 :] and any(part.free_symbols for part in parts):
+            raise ValueError("letters beside a zero")
         multiply = self.mat_mul_flat if any(getattr(part, "is_Matrix", False) for part in parts) else self.mul_flat
         return functools.reduce(multiply, parts)
 
@@ -116,13 +122,16 @@ def _against_zero(relation: str) -> tuple[str, sympy.Expr]:
 def _parse(text: str) -> Any:
     """The SymPy form of cleaned LaTeX, unevaluated, or None."""
     text = text.replace(r"\newrow", r"\\")
+    text = re.sub(r"(?<=[a-zA-Z])'+", lambda primes: f"_{{zz{len(primes[0])}}}", text)  # y' is a variable of its own.
     if not _CHARACTERS.fullmatch(text) or not set(re.findall(r"\\([a-zA-Z]+)", text)) <= set(_COMMANDS.split()):
         return None
     # The parser would multiply out `1 2`, drop the base of `11_2`, and take `5!!` for (5!)!.
     if re.search(r"\d \d|\d_|!!", text):
         return None
     text = re.sub(r"(?<![\d.])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1 + \2)", text)
-    # It also takes `n(n+1)` for a function call, `dx` for a differential, and `i` for a variable.
+    # `y(2)` and `E(t)` are values of functions. To the parser, only some letters can name one.
+    text = _FUNCTION.sub(lambda function: f"{function[1]} f_{{{ord(function[2])}}}", text)
+    # It takes `n(n+1)` for a function call too, `dx` for a differential, and `i` for a variable.
     text = re.sub(r"((?<![\\a-zA-Z_])[a-zA-Z]*[a-ei-zA-Z]|\\pi) ?\(", r"\1 \\cdot (", text)
     text = re.sub(r"\\[a-zA-Z]+|matrix|[di]", lambda token: {"d": "{d}", "i": "{I}"}.get(token[0], token[0]), text)
     parser = _Parser(convert_degrees=True, config=ConversionConfig(lowercase_symbols=False))
