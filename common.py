@@ -151,6 +151,7 @@ class Sampler:
         self._args, self._task, self._state = setup.args, setup.task, setup.state
         self._ranks, self._plan, self._models, self._metrics = setup.ranks, setup.plan, setup.models, setup.metrics
         self._interrupted, self._sampling, self._stop = setup.interrupted, setup.sampling, setup.stop
+        self._unlogged: list[Response] = []
         self._monitor = RewardMonitor(setup.args.reward, setup.task.reward.instruction)
         engine = VllmEngine if setup.plan.engine == "vllm" else TorchEngine
         self._engine = None
@@ -180,6 +181,7 @@ class Sampler:
         groups = self._sample(chosen, self._args.group_size, top_p=1.0, stream=0, first=first)
 
         responses, log = list(itertools.chain(*groups)), self._metrics.log
+        self._unlogged += responses if self._args.log_all_responses else []
         log("train/accuracy", torch.tensor([response.correct == 1 for response in responses]))
         log("train/response_length", torch.tensor([len(response.ids) for response in responses]))
         log("train/truncated", torch.tensor([response.truncated for response in responses]))
@@ -221,6 +223,15 @@ class Sampler:
             "status": response.result.status,
             "truncated": response.truncated,
         }
+
+    def records_to_log(self, batch: "Batch") -> list[dict[str, Any]]:
+        """For rank 0, four responses of a step's batch, or under --log-all-responses all that the step sampled."""
+        sampled, self._unlogged, trained_on = self._unlogged, [], {id(response.ids) for response in batch.responses}
+        if self._ranks.rank:
+            return []
+        if not self._args.log_all_responses:
+            return [self.record(response) for response in batch.responses[:: max(1, len(batch) // 4)][:4]]
+        return [self.record(response) | {"discarded": id(response.ids) not in trained_on} for response in sampled]
 
     def logprob_gap(self, batch: "Batch") -> float:
         """How far the policy's log-probs are from the sampler's, per token, on one response per rank."""

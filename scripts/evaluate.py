@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 import tyro
 
-from plain_rlvr import report, run_folder
+from plain_rlvr import report, saved_models, sealed
+from plain_rlvr.run_record import read_config
 from plain_rlvr.settings import take_sources
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -22,10 +23,10 @@ import common
 
 @dataclass(kw_only=True)
 class Args:
-    """Report avg@k, pass@k and maj@k. For a run folder, what is left at None is taken from that run."""
+    """Report avg@k, pass@k and maj@k. For a run, its checkpoints and its best/, what is left at None is the run's."""
 
     model: str
-    """A run folder, a model folder, a Hub id or a short name."""
+    """A run folder (its newest step), a checkpoint, a model folder, a Hub id or a short name."""
     data: tuple[str, ...] | None = None
     """One or more files, folders or Hub ids."""
     out: Path = Path("runs/evaluation")
@@ -103,10 +104,10 @@ _OWN_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top
 
 def sampling_settings(args: Args) -> common.Args:
     """Each setting from its flag, else from the run, else the default."""
-    model, of_run = args.model, {}
-    if Path(model, "metrics.jsonl").exists():
-        common.require(Path(model, "model").exists(), f"the run in {model} has not written its model/ yet")
-        model, of_run = str(Path(model, "model")), run_folder.read_config(Path(model))["settings"]
+    model = saved_models.pin(args.model)
+    is_best = Path(model, "manifest.json").exists() and Path(model).name == "best"
+    run = saved_models.run_of(str(Path(model).parent) if is_best else args.model)
+    of_run = read_config(run)["settings"] if run else {}
     settings = {}
     for name, default in _DEFAULTS.items():
         given = getattr(args, _OWN_NAMES.get(name, name))
@@ -132,7 +133,7 @@ def main(args: common.Args) -> None:
     out, writes = Path(args.out), os.environ.get("RANK", "0") == "0"
     if writes:
         common.require(not (out / "results.json").exists(), f"{out} holds an evaluation; choose another --out")
-        with run_folder.explaining_write_errors(out):
+        with sealed.explaining_write_errors(out):
             out.mkdir(parents=True, exist_ok=True)
     setup = common.Setup(args)
     sampler = common.Sampler(setup)

@@ -1,9 +1,10 @@
 """Draw the curves that the papers watch, for one run or several.
 
-    python scripts/plot.py RUN [RUN ...] [--out picture.png]
+    python scripts/plot.py RUN [RUN ...] [--metric NAME ...] [--out picture.png]
 
 Lines are training metrics, and points are evaluations with one standard error either side. A long line is drawn
-faintly under its running mean. A panel for which no run has data is left out.
+faintly under its running mean. A panel for which no run has data is left out. Runs that differ only in their
+seed are drawn as their mean, in a band from the lowest to the highest.
 """
 
 import argparse
@@ -17,9 +18,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, which holds metrics.jsonl")
     parser.add_argument("--out", type=Path, help="the picture to write (default: curves.png in the first run)")
+    parser.add_argument("--metric", nargs="+", action="extend", default=[], help="draw these metrics, by name")
     args = parser.parse_args()
     out = args.out or args.runs[0] / "curves.png"
-    plot(args.runs, out)
+    plot(args.runs, out, args.metric)
     say(f"wrote {out}")
 
 

@@ -1,23 +1,35 @@
-"""Check a run's checkpoints, and show its first and last evaluation: python scripts/run_folder.py RUN"""
+"""Check a run, and show the command that repeats it and its first and last evaluation. Or show how two runs differ.
+
+python scripts/run_folder.py RUN [OTHER_RUN]
+"""
 
 import sys
 from pathlib import Path
 
+from plain_rlvr import report, run_record
 from plain_rlvr.console import say
-from plain_rlvr.report import summary
-from plain_rlvr.run_folder import checkpoint_path, find_damage, read_config, saved_steps
+from plain_rlvr.run_folder import checkpoint_path, saved_steps
+from plain_rlvr.sealed import find_damage
 
 
 def main(run: Path) -> None:
-    say(read_config(run)["command"])
-    damage = {step: find_damage(checkpoint_path(run, step)) for step in saved_steps(run)}
-    for step, problem in damage.items():
-        say(f"checkpoint of step {step}: {problem or 'whole'}")
-    say(summary(run))
+    config = run_record.read_config(run)
+    say(run_record.command_to_repeat(run, config))
+    launches = [*config.get("earlier", []), config]
+    if any(launch["settings"]["accept_changes"] for launch in launches[1:]):
+        say("That is the last launch. Earlier ones may have differed: see `earlier` in config.json.")
+    folders = {f"checkpoint of step {step}": checkpoint_path(run, step) for step in saved_steps(run)}
+    folders |= {f"{name}/": run / name for name in ("model", "adapter", "best") if (run / name).exists()}
+    damage = {name: find_damage(folder) for name, folder in folders.items()}
+    for name, problem in damage.items():
+        say(f"{name}: {problem or 'whole'}")
+    say(report.summary(run))
     raise SystemExit(any(damage.values()))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        raise SystemExit("usage: python scripts/run_folder.py RUN")
-    main(Path(sys.argv[1]))
+    if len(sys.argv) == 2:
+        main(Path(sys.argv[1]))
+    if len(sys.argv) != 3:
+        raise SystemExit("usage: python scripts/run_folder.py RUN [OTHER_RUN]")
+    say(report.compare(Path(sys.argv[1]), Path(sys.argv[2])))

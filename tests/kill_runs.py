@@ -21,7 +21,7 @@ import psutil  # noqa: E402
 
 import tiny  # noqa: E402
 
-FLAGS = "--steps 7 --save-every 2 --eval-every 3 --prompts-per-step 4 --minibatch-size 8"
+FLAGS = "--steps 7 --save-every 2 --eval-every 3 --prompts-per-step 4 --minibatch-size 8 --keep-best"
 ONE_RANK = [
     ("grpo", ""),
     ("dapo", ""),

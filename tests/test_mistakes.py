@@ -46,7 +46,7 @@ pytestmark = pytest.mark.usefixtures("in_files")
     ],
 )
 def test_mistake(tmp_path, script, flags, message):
-    with mock.patch.object(model_files, "load_weights") as load, pytest.raises(SystemExit, match=message):
+    with mock.patch.object(model_files, "map_weights") as load, pytest.raises(SystemExit, match=message):
         tiny.train(script, tmp_path, flags)
     assert not load.called
 
@@ -84,7 +84,7 @@ def test_on_two_ranks_a_mistake_is_told_once_and_without_a_traceback(tmp_path):
 
 
 def test_a_dry_run_shows_settings_plan_report_and_prompt_and_writes_nothing(tmp_path, capsys):
-    with mock.patch.object(model_files, "load_weights") as load, pytest.raises(SystemExit) as stop:
+    with mock.patch.object(model_files, "map_weights") as load, pytest.raises(SystemExit) as stop:
         tiny.train("dapo", tmp_path / "run", "--dry-run --eval-every 1 --eval-data train.jsonl")
     shown = capsys.readouterr()
     assert stop.value.code == 0 and not load.called and not (tmp_path / "run").exists()

@@ -81,7 +81,6 @@ def test_a_folder_wins_over_a_short_name(tmp_path, monkeypatch):
     [
         ("./typo", "no such folder; check the path"),
         ("empty", "no config.json"),
-        ("run", "run folder; pass its model, run/model"),
         ("run/config.json", "this is a file"),
         ("run/model", "cannot read its config.json"),
         ("Qwen2.5-33B", "Qwen/Qwen2.5-33B could not be fetched"),

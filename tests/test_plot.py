@@ -100,3 +100,19 @@ def test_the_command_writes_into_the_first_run_without_torch(tmp_path):
     assert result.returncode == 0, result.stderr[-2000:]
     assert (runs[0] / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "torch" not in [line.split("|")[-1].strip() for line in result.stderr.splitlines()]
+
+
+def test_seeds_are_a_mean_in_a_band_and_any_metric_can_be_named(tmp_path, monkeypatch):
+    runs, figures = [], []
+    for seed, lr in enumerate([1, 1, 2]):
+        runs.append(write_run(tmp_path / str(seed), [{"step": step, "own/x": step + 2 * seed} for step in (1, 2)]))
+        config = {"format_version": 1, "settings": {"seed": seed, "out": str(seed), "lr": lr}, "contents": {}}
+        (runs[-1] / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: figures.append(figure))
+    plot.plot(runs, tmp_path / "x.png", ["own/x"])
+    axes = panels(figures[0])["own/x"]
+    assert [list(line.get_ydata()) for line in axes.lines] == [[2, 3], [5, 6]]
+    (band,) = axes.collections
+    assert {tuple(point) for point in band.get_paths()[0].vertices} == {(1, 1), (1, 3), (2, 2), (2, 4)}
+    with pytest.raises(SystemExit, match="no run has --metric own/y; there are own/x"):
+        plot.plot(runs, tmp_path / "x.png", ["own/y"])

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+import export
 import on_ranks
 import tiny
 
@@ -71,6 +72,14 @@ def runs(files, tmp_path_factory):
             jobs += [(script, f"{script}-resumed", f"{flags} --steps {steps}") for steps in (1, 3)]
         shutil.copytree(folder_of(None) / "begun", folder / "begun")
         jobs += [("vapo", "begun", "--steps 2")]
+        jobs += [
+            (
+                "grpo",
+                "outage",
+                f"--reward {tiny.ROOT}/tests/fixtures/faults/rewards/outage.py --steps 30 --save-every 0",
+            )
+        ] * (layout == "FSDP2")
+        jobs += [("vapo", "derived", f"--model {folder}/lora --critic-model {folder}/lora --steps 1")]
         jobs += [("dapo", "too-hard", "--reward last-number --instruction '' --max-rounds 1")]
         jobs = [
             (script, folder / job, f"{flags} {placement}") for script, job, flags in jobs if fits(layout, script, job)
@@ -128,6 +137,28 @@ def test_ddp_reduces_once_per_update(runs):
 def test_all_ranks_stop_when_no_group_is_usable(runs):
     first, second = (on_ranks.result(runs("FSDP2") / "too-hard", rank)["exit"] for rank in range(2))
     assert "too hard" in first and second == "1"
+
+
+def test_all_ranks_save_when_the_reward_fails(runs):
+    out = runs("FSDP2") / "outage"
+    assert "judge is down" in on_ranks.result(out)["exit"]
+    assert os.listdir(out / "checkpoints") == [f"step_{tiny.log(out)[-1]['step']}"]
+
+
+@pytest.mark.parametrize("job", ["lora", "vapo-token-mean"])
+def test_a_checkpoint_of_several_fsdp2_ranks_exports_in_one_process(runs, tmp_path, job):
+    run = shutil.copytree(runs("FSDP2") / job, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    export.main(str(run), tmp_path / "out")
+    torch.testing.assert_close(tiny.tensors(tmp_path / "out"), tiny.tensors(runs("FSDP2") / job / "model"))
+
+
+@pytest.mark.parametrize("layout", ["FSDP2", "split"])
+def test_several_ranks_begin_from_a_run(runs, tmp_path, layout):
+    base = runs(layout) / "lora"
+    on_ranks.run_job("vapo", tmp_path / "alone", f"--model {base} --critic-model {base} --steps 1")
+    for model, rank in {"policy": 0, "critic": 1}.items():
+        expected = on_ranks.result(tmp_path / "alone")[model]
+        torch.testing.assert_close(on_ranks.result(runs(layout) / "derived", rank)[model], expected, rtol=0, atol=1e-4)
 
 
 def test_under_split_placement_the_two_updates_overlap(runs):

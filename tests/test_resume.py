@@ -17,12 +17,14 @@ import torch
 import transformers
 
 import common
+import dapo
 import kill_runs
 import tiny
-from plain_rlvr import run_folder, tensor_files
+from plain_rlvr import run_folder, sealed, tensor_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
+OUTAGE = tiny.ROOT / "tests/fixtures/faults/rewards/outage.py"
 FLAGS = "--steps 4 --save-every 1 --eval-every 2 --minibatch-size 6"
 
 
@@ -78,15 +80,24 @@ def test_a_signal_saves_what_is_consistent(tmp_path, unbroken, number, owner, na
     assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
 
 
-def test_sigterm_to_a_job_of_two_ranks_saves_and_leaves_no_process(tmp_path):
-    command = tiny.command("vapo", tmp_path, "--nproc 2 --steps 9999 --save-every 0")
-    job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    while job.poll() is None and not run_folder.read_log(tmp_path / "metrics.jsonl"):
-        time.sleep(0.1)
+def test_two_ranks_outlive_their_reader_and_a_hang_up_under_nohup_and_save_on_sigterm(tmp_path):
+    command = ["nohup", *tiny.command("vapo", tmp_path, "--nproc 2 --steps 9999 --save-every 0")]
+    job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def wait_for_steps(count):
+        wanted = len(run_folder.read_log(tmp_path / "metrics.jsonl")) + count
+        while len(run_folder.read_log(tmp_path / "metrics.jsonl")) < wanted:
+            assert job.poll() is None, job.stderr.read()
+            time.sleep(0.1)
+
+    wait_for_steps(1)
+    job.stdout.close()
+    job.send_signal(signal.SIGHUP)
+    wait_for_steps(5)
     children = psutil.Process(job.pid).children(recursive=True)
     job.terminate()
-    errors = job.communicate(timeout=120)[1]
-    assert job.returncode and errors.count("Interrupted") == 1 and "Traceback" not in errors
+    errors = job.stderr.read()
+    assert job.wait() and errors.count("Interrupted") == 1 and "Traceback" not in errors
     assert os.listdir(tmp_path / "checkpoints") == [f"step_{tiny.log(tmp_path)[-1]['step']}"]
     assert len(children) >= 4
     kill_runs.assert_all_end(children)
@@ -158,6 +169,80 @@ def test_changes_are_named_and_refused_unless_accepted(tmp_path, unbroken, scrip
     assert tiny.outcome(out) == tiny.outcome(unbroken)
     assert tiny.train(script, out, f"{FLAGS} --steps 5 {flags} --accept-changes")[-1]["step"] == 5
     assert json.loads((out / "config.json").read_text())["earlier"][0]["settings"]["steps"] == 4
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_trained_again(tmp_path, unbroken):
+    out = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(SystemExit) as stop:
+        tiny.train("dapo", out, FLAGS)
+    with pytest.raises(SystemExit, match="model of step 4 but no checkpoint"):
+        tiny.train("dapo", out, f"{FLAGS} --steps 5")
+    assert stop.value.code == 0 and tiny.log(out) == tiny.log(unbroken)
+    torch.testing.assert_close(tiny.tensors(out / "model"), tiny.tensors(unbroken / "model"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "manifest.json"])
+def test_a_truncated_model_is_exported_again(tmp_path, unbroken, file):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    os.truncate(out / "model" / file, 20)
+    tiny.train("dapo", out, FLAGS)
+    assert tiny.outcome(out) == tiny.outcome(unbroken) and not sealed.find_damage(out / "model")
+
+
+def test_a_bad_line_in_a_log_costs_no_other_line(tmp_path, capsys, unbroken):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    lines = (out / "metrics.jsonl").read_text().splitlines(keepends=True)
+    lines[1:1] = ["oops\n", "[]\n"]
+    (out / "metrics.jsonl").write_text("".join(lines))
+    dapo.main(tiny.arguments("dapo", out, f"{FLAGS} --steps 5 --plot"))
+    assert (out / "metrics.jsonl").read_text().startswith("".join(lines)) and "line 2 of" in capsys.readouterr().err
+    assert [row["step"] for row in run_folder.read_log(out / "metrics.jsonl")] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_reward_outage_saves_the_last_finished_step(tmp_path):
+    with pytest.raises(SystemExit, match="judge is down"):
+        tiny.train("grpo", tmp_path, f"--reward {OUTAGE} --steps 9 --save-every 0 --offload True")
+    assert os.listdir(tmp_path / "checkpoints") == ["step_5"] and tiny.log(tmp_path)[-1]["step"] == 5
+
+
+@pytest.mark.parametrize(("call", "saved"), [(5, ["step_2"]), (6, [])], ids=["before an update", "after one"])
+def test_a_crash_saves_only_weights_that_belong_to_a_step(tmp_path, unbroken, call, saved):
+    with on_call(common.Model, "clip_grad_norm", call, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        tiny.train("dapo", tmp_path, f"{FLAGS} --save-every 0")
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == saved
+    tiny.train("dapo", tmp_path, FLAGS)
+    assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
+
+
+def test_a_diverged_run_keeps_its_checkpoints_and_exports_nothing(tmp_path):
+    set_lr, rates = common.Model.set_lr, iter([1e-3, 1e-3, float("inf")])
+    with (
+        mock.patch.object(common.Model, "set_lr", lambda model, _: set_lr(model, next(rates))),
+        pytest.raises(SystemExit, match="not finite after step 3"),
+    ):
+        tiny.train("grpo", tmp_path, "--steps 3 --save-every 1")
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step_1", "step_2"] and not (tmp_path / "model").exists()
+
+
+def test_steps_whose_gradients_are_not_finite_prune_nothing(tmp_path):
+    backward, factors = common.Model.backward, iter([1, 1] + [float("nan")] * 5)
+    with (
+        mock.patch.object(common.Model, "backward", lambda model, loss: backward(model, loss * next(factors))),
+        pytest.raises(SystemExit, match="5 updates in a row"),
+    ):
+        tiny.train("grpo", tmp_path, "--steps 9 --save-every 1")
+    assert {"step_1", "step_2"} <= set(os.listdir(tmp_path / "checkpoints"))
+
+
+def test_sigterm_does_not_wait_for_scoring(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import itertools, os, time\ncalls, TIMEOUT = itertools.count(), 1e6\n"
+        "def score(response, answer):\n"
+        "    if next(calls) == 12: os.kill(os.getppid(), 15); time.sleep(1e5)\n"
+        "    return 0"
+    )
+    with pytest.raises(SystemExit, match="Interrupted. Step 1 is saved"):
+        tiny.train("grpo", tmp_path / "run", f"--reward {tmp_path}/slow.py")
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

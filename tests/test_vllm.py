@@ -67,7 +67,8 @@ llm = vllm.LLM("run/model", dtype="float32", enforce_eager=True, max_model_len=6
 params = vllm.SamplingParams(max_tokens=1, logprobs=18, detokenize=False)
 found = llm.generate({"prompt_token_ids": [0, 4, 5, 6]}, params)[0].outputs[0].logprobs[0]
 logits = transformers.AutoModelForCausalLM.from_pretrained("run/model")(torch.tensor([[0, 4, 5, 6]])).logits[0, -1]
-torch.testing.assert_close(torch.tensor([found[i].logprob for i in range(18)]), logits.log_softmax(-1), rtol=0, atol=1e-3)
+logprobs = torch.tensor([found[i].logprob for i in range(18)])
+torch.testing.assert_close(logprobs, logits.log_softmax(-1), rtol=0, atol=1e-3)
 """
 
 

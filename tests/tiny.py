@@ -139,6 +139,7 @@ def outcome(out):
     """All of a finished run that must not depend on how it was interrupted."""
     metrics = untimed(log(out))
     found = tensors(Path(out) / "model") | tensors(Path(out) / f"checkpoints/step_{metrics[-1]['step']}")
+    found |= {f"best/{name}": tensor for name, tensor in tensors(Path(out) / "best").items()}
     weights = {name: tensor.flatten().view(torch.uint8).tolist() for name, tensor in found.items()}
     return metrics, log(out, "samples"), log(out, "eval_samples"), weights
 

@@ -78,7 +78,7 @@ class Network(nn.Module):
 
 def load(source: str, is_critic: bool, seed: int, temperature: float, dtype: torch.dtype) -> Network:
     """A policy, or a critic with a reward model's own head or a new one. The weights are not yet on a device."""
-    lm, head = model_files.load_weights(source), None
+    lm, head = model_files.map_weights(source), None
     torch.manual_seed(seed)  # new weights are the same on every rank and in every placement
     if model_files.is_reward_model(lm.config):
         require(

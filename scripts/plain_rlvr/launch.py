@@ -1,5 +1,6 @@
 """Start a script as several ranks under torchrun. When one rank fails, the job ends with one report of the cause."""
 
+import inspect
 import logging
 import os
 import signal
@@ -17,9 +18,11 @@ import torch
 import torch.distributed as dist
 
 from plain_rlvr import devices
-from plain_rlvr.console import require
+from plain_rlvr.console import outlive_readers, require
 from plain_rlvr.settings import Args, ArgsT
 
+callers: list[str] = []
+"""The file of the program, once it has called `launch` itself."""
 _STORE_FILE = "PLAIN_RLVR_STORE"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -30,6 +33,9 @@ def world_size(args: Args) -> int:
 
 def launch(main: Callable[[ArgsT], None], args: ArgsT) -> None:
     """Run `main` in this process, or run this same command again under torchrun if it is to have several ranks."""
+    caller = inspect.stack(0)[1].frame.f_globals
+    callers[:] = [caller["__file__"]] if caller["__name__"] == "__main__" and "__file__" in caller else []
+    outlive_readers()
     if "WORLD_SIZE" not in os.environ and world_size(args) > 1 and not (args.dry_run or args.plan_for):
         gpus = devices.gpu_count()
         require(not gpus or world_size(args) <= gpus, f"--nproc {args.nproc} is more than the {gpus} visible GPUs")
@@ -70,6 +76,7 @@ def run(ranks: int, python_args: Sequence[str], seconds_to_save: float = 600) ->
             rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
+            signals_to_handle=",".join(number.name for number in (*_stop_signals(), signal.SIGQUIT)),
             shutdown_timeout=int(seconds_to_save),
         )
         try:
@@ -83,6 +90,11 @@ def run(ranks: int, python_args: Sequence[str], seconds_to_save: float = 600) ->
         except SignalException as error:
             return 128 + error.sigval
     return 0
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """The signals that ask a run to save and stop. Under nohup, a hang-up is not one."""
+    return [signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
 
 
 def _set_defaults(variables: dict[str, str]) -> None:
@@ -138,14 +150,14 @@ def _exit_with_parent(parent: int) -> None:
 
 @contextmanager
 def catching_signals(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Turn SIGTERM and a first Ctrl-C into a call of `on_signal`. A second Ctrl-C interrupts as usual."""
+    """Turn SIGTERM, a hang-up and a first Ctrl-C into a call of `on_signal`. A second Ctrl-C interrupts as usual."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         on_signal()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT) if in_main_thread}
+    before = {number: signal.signal(number, handle) for number in _stop_signals() if in_main_thread}
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from plain_rlvr import cpu, devices, forward, packing
+from plain_rlvr import cpu, devices, forward, packing, saved_models
 from plain_rlvr.console import require, warn
 from plain_rlvr.packing import PackedRow
 from plain_rlvr.setup import Setup
@@ -31,6 +31,7 @@ class Model:
         args, ranks = setup.args, setup.ranks
         self.name, self.ranks, self.trains = name, ranks, make_optimizer is not None
         self.here = ranks.is_critic if name == "critic" else ranks.is_actor
+        self.source = setup.pinned.get(source, source)
         self.uses_adapters = True
         self.last_loss: Tensor | None = None
         self._plan, self._metrics = setup.plan, setup.metrics
@@ -44,15 +45,16 @@ class Model:
         if not self.here:
             return
 
-        self.network = forward.load(source, name == "critic", args.seed, args.temperature, self._plan.dtype)
+        folder, updates = saved_models.trace(self.source, "critic" if name == "critic" else "policy")
+        self.network = forward.load(folder, name == "critic", args.seed, args.temperature, self._plan.dtype)
         self.network.requires_grad_(self.trains)
         if self.trains and args.lora_rank:
-            self._add_adapters(args.lora_rank)
+            self._add_adapters(args.lora_rank, is_checkpoint=bool(updates))
         if self.trains and self._plan.activation_checkpointing:
             self.network.lm.gradient_checkpointing_enable({"use_reentrant": False})
         elif self.trains and self._on_cpu:
             cpu.recompute_cheap_activations(self.network.lm)
-        self._place()
+        self._place(saved_models.updater(updates, self.network.lm))
         if reason := self.network.choose_paths(args.max_prompt_tokens + args.max_new_tokens, ranks.device):
             warn(f"the {name} {reason}, so it takes one stock forward pass per response, which is slower")
         self._wrapped: nn.Module = self.network
@@ -135,6 +137,11 @@ class Model:
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
+    def is_finite(self) -> bool:
+        """Whether this rank's part of the trained weights is."""
+        weights = [local_part(weight) for weight in self.trained_weights().values()] if self.here else []
+        return not weights or bool(torch.stack([weight.sum() for weight in weights]).isfinite().all())
+
     def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights under their own names, one whole tensor at a time. Adapters are added to a copy of the base."""
         for name, weight in self.network.lm.named_parameters():
@@ -149,7 +156,7 @@ class Model:
 
     # Loading
 
-    def _add_adapters(self, rank: int) -> None:
+    def _add_adapters(self, rank: int, is_checkpoint: bool) -> None:
         import peft
 
         lm = self.network.lm
@@ -162,22 +169,28 @@ class Model:
         conv1d = any(isinstance(layer, transformers.Conv1D) for layer in layers.values())
         pattern = "|".join(map(re.escape, layers))
         self.lora_config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern, fan_in_fan_out=conv1d)
+        # peft rounds new adapters to their layer's dtype. A checkpoint's is fp32, but its weights are not read yet.
+        unread = [(layer.weight, layer.weight.data) for layer in layers.values() if is_checkpoint]
+        for weight, data in unread:
+            weight.data = torch.zeros(()).expand(data.shape)
         peft.inject_adapter_in_model(self.lora_config, lm)
+        for weight, data in unread:
+            weight.data = data
         self.adapters = {name: x for name, x in lm.named_modules() if isinstance(x, peft.tuners.lora.LoraLayer)}
         require(self.adapters.keys() == layers.keys(), f"--lora-rank does not support {lm.config.model_type} models")
 
-    def _place(self) -> None:
+    def _place(self, update: Callable[[str, Tensor], Tensor]) -> None:
         """Copy the weights to the device one decoder layer at a time. FSDP2 shards each before the next is read."""
         network, device, dtype = self.network, self.ranks.device, self._plan.dtype
         layers = [module for module in network.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
-        placed = set()
+        unplaced = {id(weight): name for name, weight in network.named_parameters()}
         for module in [*layers, network]:
             for weight in module.parameters():
-                if not isinstance(weight, DTensor) and id(weight) not in placed:
+                if not isinstance(weight, DTensor) and id(weight) in unplaced:
+                    weight.data = update(unplaced.pop(id(weight)), weight.data)
                     # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
                     narrow = not self.trains or (not weight.requires_grad and weight.dtype == dtype)
                     weight.data = weight.data.to(device, dtype if narrow else torch.float32, copy=True)
-                    placed.add(id(weight))
             if self._plan.parallel == "fsdp":
                 precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
                 mesh = dist.init_device_mesh(device.type, (self.ranks.pool_size,))

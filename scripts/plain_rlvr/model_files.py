@@ -11,7 +11,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from plain_rlvr import saved_models
 from plain_rlvr.console import require
+from plain_rlvr.data.cells import ChatFormat
+from plain_rlvr.data.prompts import end_of_turn
 
 # The two layouts of multimodal checkpoints, and the names of their weights in a text model.
 _TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
@@ -45,7 +48,11 @@ _PUBLISHED = {
 
 
 def resolve_model(name: str) -> str:
-    """Return the folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder."""
+    """Return the folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder.
+
+    For a run or a checkpoint, it is a folder with the right config and tokenizer, but perhaps other weights.
+    """
+    name = saved_models.trace(name)[0]
     if name.startswith("~/"):
         return str(Path(name).expanduser())
     if Path(name).is_dir() or "/" in name:
@@ -95,8 +102,6 @@ def _whole_config(name: str, flag: str = "--model") -> Any:
 def _explain_failure(source: str, error: Exception) -> str:
     """Say why the config at `source` did not load, and how to fix it."""
     path = Path(source)
-    if (path / "model" / "config.json").is_file():
-        return f"this is a run folder; pass its model, {path / 'model'}"
     if path.is_file():
         return "this is a file; pass the folder that holds config.json and the weights"
     if path.is_dir() and not (path / "config.json").is_file():
@@ -137,8 +142,8 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_stop_ids(name: str, tokenizer: Any) -> list[int]:
-    """Every id that ends a response: those of the tokenizer, the config and the generation config together."""
+def load_stop_ids(name: str, tokenizer: Any, chat: ChatFormat | None = None) -> list[int]:
+    """Every id that ends a response: the EOS ids of the tokenizer and the configs, and the end of a turn."""
     sources = [tokenizer, _whole_config(name), load_config(name)]
     try:
         sources.append(transformers.GenerationConfig.from_pretrained(resolve_model(name)))
@@ -149,7 +154,7 @@ def load_stop_ids(name: str, tokenizer: Any) -> list[int]:
     for source in sources:
         ids = getattr(source, "eos_token_id", None)
         stop_ids += [] if ids is None else [ids] if isinstance(ids, int) else ids
-    return list(dict.fromkeys(stop_ids))
+    return list(dict.fromkeys(stop_ids + end_of_turn(tokenizer, chat or ChatFormat())))
 
 
 def is_reward_model(config: Any) -> bool:
@@ -157,6 +162,16 @@ def is_reward_model(config: Any) -> bool:
 
 
 def load_weights(name: str) -> Any:
+    """A whole model in host memory."""
+    folder, updates = saved_models.trace(name)
+    lm = map_weights(folder)
+    update = saved_models.updater(updates, lm)
+    for key, weight in lm.named_parameters():
+        weight.data = update(key, weight.data)
+    return lm
+
+
+def map_weights(name: str) -> Any:
     """A language or reward model without dropout. Its weights are mapped from the files as stored, not yet read."""
     config = load_config(name)
     for key, value in config.to_dict().items():  # eval() would do this too, but turns activation checkpointing off

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import json
 import os
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -49,6 +50,7 @@ class Ranks:
                 world_size=self.pool_size,
                 timeout=timeout,
             )
+            _groups["store"] = store
             _groups["all"] = dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.rank, self.world_size, timeout)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -56,6 +58,17 @@ class Ranks:
         if self.world_size > 1:
             _groups["all"].allreduce([tensor]).wait()
         return tensor
+
+    def all_arrive(self, name: str, seconds: float) -> bool:
+        """Whether every rank calls this with the same name in time. Unlike a collective, it is safe if some do not."""
+        if self.world_size == 1:
+            return True
+        deadline = time.monotonic() + seconds
+        arrived = _groups["store"].add(name, 1)
+        while arrived % self.world_size and time.monotonic() < deadline:
+            time.sleep(0.05)
+            arrived = _groups["store"].add(name, 0)
+        return arrived % self.world_size == 0
 
     def any_in_pool(self, mask: Tensor) -> Tensor:
         """Where a mask is true on any rank of this pool."""

@@ -1,11 +1,14 @@
 """A run's metrics and samples as text for a person. A model's words cannot steer the terminal."""
 
+import difflib
 import math
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from plain_rlvr.console import flag
 from plain_rlvr.run_folder import read_log
+from plain_rlvr.run_record import differing, read_config
 
 _SHOWN = {
     "train/accuracy": "accuracy {:.1%}",
@@ -49,6 +52,30 @@ def summary(run: Path) -> str:
             lines += [f"  {label}: {_evaluations(end).get(name, 'not evaluated')}" for label, end in ends.items()]
     if (run / "model").exists():
         lines.append(f"\nThe trained model is in {run / 'model'}")
+    return "\n".join(lines)
+
+
+def compare(first: Path, second: Path) -> str:
+    """How two runs differ in settings, data, base models, versions and source."""
+    configs, lines = [read_config(run) for run in (first, second)], []
+    for config in configs:
+        config["settings"] = {flag(name): value for name, value in config["settings"].items() if name != "out"}
+        config["versions"] |= {name: config.get(name) for name in ("commit", "ranks", "threads")}
+    titles = {"settings": "settings", "contents": "fingerprints", "origins": "base models", "versions": "versions"}
+    for key, title in (titles | {"project": "project files", "source": "source files"}).items():
+        a, b = (config.get(key) for config in configs)
+        if a is None or b is None:
+            lines.append(f"{title}: not recorded in both runs")
+            continue
+        lines.append(f"{title}:" if differing(a, b) else f"{title}: the same")
+        lines += [f"  {name}: {a.get(name)!r} -> {b.get(name)!r}" for name in differing(a, b)]
+    names = [[config.get("script"), config.get("reward_file")] for config in configs]  # these two may be renamed
+    others = sorted({name for config in configs for name in config.get("source", ())} - {*names[0], *names[1]})
+    for pair in [*zip(*names, strict=True), *zip(others, others, strict=True)]:
+        paths = [run / "source" / (name or "none") for run, name in zip((first, second), pair, strict=True)]
+        before, after = (path.read_text(errors="replace").splitlines() if path.is_file() else [] for path in paths)
+        if all("source" in config for config in configs):
+            lines += difflib.unified_diff(before, after, str(paths[0]), str(paths[1]), lineterm="")
     return "\n".join(lines)
 
 

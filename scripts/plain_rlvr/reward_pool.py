@@ -18,7 +18,7 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any, Self
 
-from plain_rlvr import COMMANDS
+from plain_rlvr import COMMANDS, source_code
 from plain_rlvr.console import printable
 from plain_rlvr.reward_worker import STOP_SIGNALS, Clock, Failure, Result
 
@@ -47,10 +47,17 @@ class Pool:
     """Persistent workers that each hold one reward file. Any thread may call it; calls take turns.
 
     `workers` defaults to the file's `WORKERS`, or this rank's share of the node's cores. `timeout` is in seconds per
-    response, counted from when a worker takes it up, and defaults to the file's `TIMEOUT`.
+    response, counted from when a worker takes it up, and defaults to the file's `TIMEOUT`. Once `cancelled` is set, a
+    call returns at once, with errors for what is left.
     """
 
-    def __init__(self, reward: str, workers: int | None = None, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        reward: str,
+        workers: int | None = None,
+        timeout: float | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
         if workers is not None and workers < 1:
             raise SystemExit(f"error: --reward-workers is {workers}; give a number from 1 up")
         if timeout is not None and not timeout > 0:
@@ -58,10 +65,14 @@ class Pool:
         self._reward = reward
         self._path, self._function = _locate(reward)
         self._lock = threading.Lock()
-        self.fingerprint = _fingerprint(self._path, self._function)
+        self._cancelled = cancelled or threading.Event()
+        self._files = source_code.with_imports(self._path)
+        self.files = {} if self._path.parent == COMMANDS and self._path.name.startswith("verify_") else self._files
+        """A user's reward file and its local modules as they were at the start, which is what every worker runs."""
+        self.fingerprint = _fingerprint(self._path, self._files[self._path.name][1], self._function)
 
         # One worker is enough to check the file. The others start when a batch needs them.
-        self._running = [_Worker(self._path, self._function)]
+        self._running = [_Worker(self._path, self._function, self._files)]
         try:
             features = self._loaded(self._running[0].receive())
             self.instruction: str | None = features["instruction"]
@@ -127,9 +138,9 @@ class Pool:
         replies: dict[int, Any] = {}
         with self._lock:
             try:
-                while len(replies) < len(calls):
+                while len(replies) < len(calls) and not self._cancelled.is_set():
                     while len(self._running) < min(self.workers, len(calls) - len(replies)):
-                        self._running.append(_Worker(self._path, self._function))
+                        self._running.append(_Worker(self._path, self._function, self._files))
                     for worker in self._running:
                         if waiting and worker.idle:
                             index, arguments = waiting[0]
@@ -142,13 +153,13 @@ class Pool:
                     if worker.job is not None:
                         worker.stop()
                 self._running = [worker for worker in self._running if not worker.stopped]
-        return [replies[index] for index in range(len(calls))]
+        return [replies.get(index, Failure("error", "cancelled")) for index in range(len(calls))]
 
     def _collect(self, replies: dict[int, Any]) -> None:
         """Wait for the next reply or deadline, file every reply that has come, and drop the workers that ended."""
         working = [worker for worker in self._running if not worker.idle and not worker.stopped]
         patience = min((worker.seconds_left() for worker in working), default=0.0)
-        ready = wait([worker.connection for worker in working], patience)
+        ready = wait([worker.connection for worker in working], min(patience, 0.2))  # short, to notice a cancellation
         for worker in working:
             if worker.connection not in ready and worker.seconds_left() > 0:
                 continue
@@ -170,7 +181,7 @@ class Pool:
 class _Worker:
     """The pool's handle on one worker process, which is loading, idle, on a job or stopped."""
 
-    def __init__(self, path: Path, function: str) -> None:
+    def __init__(self, path: Path, function: str, files: source_code.Files) -> None:
         self.connection, their_connection = Pipe()
         their_lifeline, self._lifeline = Pipe(duplex=False)
         descriptors = [their_connection.fileno(), their_lifeline.fileno()]
@@ -190,6 +201,8 @@ class _Worker:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             their_connection.close()
             their_lifeline.close()
+        with contextlib.suppress(OSError):  # `receive` reports a worker that has died
+            self.connection.send(files)
         self.job: int | None = None
         self.idle = False
         self.stopped = False
@@ -270,14 +283,14 @@ def _locate(reward: str) -> tuple[Path, str]:
     return path.resolve(), function
 
 
-def _fingerprint(path: Path, function: str) -> str:
+def _fingerprint(path: Path, content: bytes, function: str) -> str:
     """Identify a reward, so that a resumed run can tell whether it has changed."""
     for name, built_in in BUILT_IN.items():
         if path == built_in:
             return name if function == "score" else f"{name}:{function}"
     if path == COMMANDS / "verify_mixed.py" and function == "score":  # ours too, so a new version is the same reward
         return _FIRST_MIXED_FINGERPRINT
-    return hashlib.sha256(path.read_bytes() + b"\0" + function.encode()).hexdigest()[:16]
+    return hashlib.sha256(content + b"\0" + function.encode()).hexdigest()[:16]
 
 
 def _default_workers() -> int:

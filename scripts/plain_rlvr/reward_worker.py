@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import importlib.abc
+import importlib.machinery
 import importlib.util
 import inspect
 import math
@@ -78,12 +80,29 @@ class _RewardError(Exception):
     """The reward file breaks the contract."""
 
 
+class _AsAtTheStart(importlib.abc.MetaPathFinder):
+    """Imports the user's modules from the bytes that the pool read, so that later edits reach no worker."""
+
+    def __init__(self, files: dict[str, tuple[Path, bytes]]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        stem = name.replace(".", "/")
+        if not (found := self._files.get(f"{stem}/__init__.py") or self._files.get(f"{stem}.py")):
+            return None
+        path, content = found
+        loader: Any = importlib.machinery.SourceFileLoader(name, str(path))
+        loader.get_code = lambda _: compile(content, path, "exec", dont_inherit=True)
+        return importlib.util.spec_from_file_location(name, path, loader=loader)
+
+
 class _RewardFile:
     """An imported reward file. The pool calls its public methods by name."""
 
-    def __init__(self, path: Path, function: str) -> None:
+    def __init__(self, path: Path, function: str, files: dict[str, tuple[Path, bytes]]) -> None:
         sys.path.insert(0, str(path.parent))
-        spec = importlib.util.spec_from_file_location("reward_file", path)
+        sys.meta_path.insert(0, finder := _AsAtTheStart(files | {"reward_file.py": files[path.name]}))
+        spec = finder.find_spec("reward_file")
         assert spec is not None and spec.loader is not None
         self._module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._module)
@@ -181,7 +200,7 @@ def serve(path: str, function: str, connection_fd: str, lifeline_fd: str) -> Non
 
     with contextlib.suppress(EOFError, OSError):
         try:
-            reward = _RewardFile(Path(path), function)
+            reward = _RewardFile(Path(path), function, connection.recv())
             features = reward.features()
         except BaseException as error:
             connection.send(_failure(error, path))

@@ -1,18 +1,20 @@
 """The steps of a run: when to evaluate, log, save and stop. A resumed run equals an unbroken one."""
 
 import copy
+import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from plain_rlvr import checkpoint, launch, report, run_folder
-from plain_rlvr.console import require, say
+from plain_rlvr import checkpoint, launch, report, run_folder, run_record, saved_models, sealed, settings
+from plain_rlvr.console import require, say, warn
 from plain_rlvr.settings import Args
 from plain_rlvr.setup import Setup
 
@@ -21,7 +23,7 @@ class Sampling(Protocol):
     """What a run asks of `common.Sampler`."""
 
     def evaluate(self) -> tuple[dict[str, float], list[dict[str, Any]]]: ...
-    def record(self, response: Any) -> dict[str, Any]: ...
+    def records_to_log(self, batch: Any) -> list[dict[str, Any]]: ...
     def logprob_gap(self, batch: Any) -> float: ...
 
 
@@ -30,20 +32,24 @@ class Run(Setup):
 
     def __init__(self, args: Args, reference: bool = False, critic: str | None = None, critic_ranks: int = 0) -> None:
         require(args.data, "--data is empty; name a file, a folder or a Hub id")
-        script = Path(getattr(sys.modules.get(type(args).__module__), "__file__", "run")).stem
-        args.out = args.out or f"runs/{script}-{Path(args.model).name}-seed{args.seed}"
+        defining_file = getattr(sys.modules.get(type(args).__module__), "__file__", None)
+        name = Path(defining_file or "run").stem
+        args.out = args.out or f"runs/{name}-{Path(args.model).name}-seed{args.seed}"
         super().__init__(args, reference, critic, critic_ranks)
-        train, reward = self.task.train, self.task.reward
-        assert train is not None
         self._path = Path(args.out)
-        self._folder = run_folder.RunFolder(self._path) if self.ranks.rank == 0 else None
-        contents = {"the script": script, "--data": train.fingerprint, "--reward": reward.fingerprint}
-        self._saved_step, exported = self.ranks.gather(self._folder and self._folder.open(args, contents))[0]
+        self._origins = {"policy": saved_models.origin(self.pinned[args.model])}
+        self._origins |= {"critic": saved_models.origin(self.pinned[critic])} if critic else {}
+        self._folder, opened = None, None
+        if self.ranks.rank == 0:
+            self._folder = run_folder.RunFolder(self._path)
+            opened = self._folder.open(args, self._record(name, next(iter(launch.callers), defining_file)))
+        self._saved_step, is_finished = self.ranks.gather(opened)[0]
         require(self._path.is_dir(), f"rank {self.ranks.rank} does not see --out {args.out}; use a shared file system")
         self._step: int = self._saved_step or 0
-        self._progress: dict[str, Any] = {}  # the state and the metrics after the last finished step
-        if exported and self._step >= args.steps:
-            say(f"{args.out} has finished its {self._step} steps; a larger --steps extends it.")
+        self._progress: dict[str, Any] = {}  # the state and metrics of the last finished step, until an update
+        self._last_attempt = self._saved_step  # to save
+        if is_finished:
+            say(f"{args.out} has finished its {args.steps} steps; a larger --steps extends it.")
             self.close()
             raise SystemExit(0)
 
@@ -58,19 +64,18 @@ class Run(Setup):
         if self._folder:
             self._folder.start_logs(self._step, evaluated="time/eval" in metrics)
         with closing(self), launch.catching_signals(self.interrupted.set):
-            self._conclude(sampler, metrics)
-            remaining, quiet = range(self._step + 1, self.args.steps + 1), True if self.ranks.rank else None
-            for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
-                self._began = time.perf_counter()
-                yield step
-            self._save()
-            self._export()
+            with register_optimizer_step_pre_hook(lambda *_: self._progress.clear()), self._saving_on_failure():
+                self._conclude(sampler, metrics)
+                remaining, quiet = range(self._step + 1, self.args.steps + 1), True if self.ranks.rank else None
+                for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
+                    self._began = time.perf_counter()
+                    yield step
+            if self._save():
+                self._export()
             if self._folder:
                 say(report.summary(self._path))
             if self._folder and self.args.plot:
-                from plain_rlvr import curves  # matplotlib is slow to import
-
-                curves.plot([self._path], self._path / "curves.png")
+                self._plot()
         self.ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes
 
     def end_step(self, sampler: Sampling, batch: Any) -> None:
@@ -80,10 +85,15 @@ class Run(Setup):
         metrics["time/update"] = metrics["time/step"] - metrics.setdefault("time/sample", 0.0)
         if len(batch) and metrics.get("tokens/sampled"):  # responses from earlier steps say nothing of the sampler
             self._check_gap(sampler, batch, metrics)
+        require(
+            all(self.ranks.gather(all(model.is_finite() for model in self.models.values()))),
+            f"the weights are not finite after step {self._step + 1}, so it is not saved. Earlier checkpoints are "
+            "intact; resume with a lower learning rate and --accept-changes",
+        )
         self._step += 1
+        shown = sampler.records_to_log(batch)
         if self._folder:
-            shown = batch.responses[:: max(1, len(batch) // 4)][:4]
-            self._folder.append("samples.jsonl", self._step, [sampler.record(response) for response in shown])
+            self._folder.append("samples.jsonl", self._step, shown)
         self._conclude(sampler, metrics)
         if self.args.save_every and self._step % self.args.save_every == 0:
             self._save()
@@ -91,10 +101,12 @@ class Run(Setup):
             self.stop("Interrupted.")
 
     def stop(self, message: str) -> NoReturn:
-        """Save the run as it was after the last step and end the program. All ranks call this, before any update."""
+        """Save the run as it was after the last step and end the program. All ranks call this.
+
+        After a step's first update nothing is saved, since half-updated weights belong to no step.
+        """
         self.sampling.close()
-        if self._progress:  # before `steps`, the models do not hold the run's weights yet
-            self._save()
+        if self._save():
             if not self._is_interrupted():
                 self._export()
             message += f" Step {self._step} is saved in {self.args.out}; the same command resumes."
@@ -125,10 +137,12 @@ class Run(Setup):
 
     def _conclude(self, sampler: Sampling, metrics: dict[str, Any]) -> None:
         """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
-        self._progress = {"state": copy.deepcopy(self.state), "metrics": metrics}
+        self._progress = {"state": copy.deepcopy(self.state), "metrics": metrics, "origins": self._origins}
         due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
         if due and "time/eval" not in metrics:
             scores, shown = sampler.evaluate()
+            if self.args.keep_best:
+                self._keep_if_best(scores)
             metrics |= scores
             if self._folder:
                 self._folder.append("eval_samples.jsonl", self._step, shown)
@@ -136,12 +150,69 @@ class Run(Setup):
             self._folder.log_step(self._step, metrics)
             say(report.describe_step(self._step, self.args.steps, metrics))
 
-    def _save(self) -> None:
+    def _keep_if_best(self, scores: dict[str, float]) -> None:
+        accuracies = {name: value for name, value in scores.items() if "/avg@" in name}
+        notes = {"step": self._step, "accuracy": statistics.mean(accuracies.values()), "sets": accuracies}
+        best = self._path / "best/evaluation.json"
+        before = self.ranks.gather(self._folder and best.exists() and sealed.read_json(best))[0]
+        if not before or before["sets"].keys() != accuracies.keys() or notes["accuracy"] > before["accuracy"]:
+            checkpoint.export_policy(best.parent, self._step, self.models["policy"], self.args, self.task, notes)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Save the last finished step if the script's loop is left early, by all ranks, before the next update.
+
+        An exception in the loop's body closes the generator `steps`, and so arrives here as GeneratorExit.
+        """
+        try:
+            yield
+        except BaseException:
+            is_second_ctrl_c = self.interrupted.is_set()
+            is_unsaved = self._step not in (0, self._last_attempt)
+            if is_unsaved and not is_second_ctrl_c and self.ranks.all_arrive("leaving", seconds=10):
+                try:
+                    self.sampling.close()
+                    if self._save(prune=False):
+                        say(f"Step {self._step} is saved in {self.args.out}; the same command resumes.")
+                except (Exception, SystemExit) as error:  # it must not hide the first one
+                    warn(f"step {self._step} could not be saved ({error})")
+            raise
+
+    def _save(self, prune: bool = True) -> bool:
+        """Write a checkpoint of the last finished step, unless the weights are no longer, or not yet, that step's."""
+        self._last_attempt = self._step
+        if not all(self.ranks.gather(bool(self._progress))):
+            return False
         if self._saved_step != self._step:
             checkpoint.save(self._path, self._step, self._progress, self.models.values(), self.ranks)
             self._saved_step = self._step
-            if self._folder:
+            # After a gradient that was not finite, the older checkpoints may be the last good ones.
+            skipped = any(self._progress["metrics"].get(f"{name}/skipped_updates") for name in self.models)
+            if self._folder and prune and not skipped:
                 self._folder.prune(self.args.keep_checkpoints)
+        return True
 
     def _export(self) -> None:
         checkpoint.export(self._path, self._step, self.models["policy"], self.args, self.task)
+
+    def _plot(self) -> None:
+        from plain_rlvr import curves  # matplotlib is slow to import
+
+        try:
+            curves.plot([self._path], self._path / "curves.png")
+        except SystemExit as error:
+            warn(f"--plot drew nothing ({error})")
+
+    def _record(self, name: str, script: str | None) -> run_record.Record:
+        train, reward = self.task.train, self.task.reward
+        assert train is not None
+        facts = {
+            "contents": {"the script": name, "--data": train.fingerprint, "--reward": reward.fingerprint},
+            "origins": self._origins,
+            "chat_template": self.task.chat.template,
+            "flags": settings.flags_of(self.args),
+            "ranks": self.ranks.world_size,
+            "threads": torch.get_num_threads(),
+        }
+        path = Path(script).resolve() if script and Path(script).is_file() else None
+        return run_record.make(self.args, path, reward.files, facts)

@@ -67,14 +67,18 @@ class Args:
     """Steps between checkpoints, besides one at the end. 0 saves only then."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_best: bool = False
+    """Also keep the policy with the best mean evaluation accuracy, as best/ in the run folder."""
+    log_all_responses: bool = False
+    """Write every sampled response to samples.jsonl, not four a step. Those not trained on are marked discarded."""
     save_dtype: Literal["float32", "bfloat16"] = "float32"
     """Precision of model/. bfloat16 halves its size and rounds small updates away."""
     accept_changes: bool = False
-    """Resume although settings, data or reward differ from those that the run began with."""
+    """Resume although settings, data, base model or source files differ from those that the run began with."""
     track: bool = False
     """Send the metrics to wandb as well."""
     wandb_project: str = "plain-rlvr"
-    """The wandb project for --track."""
+    """The wandb project for --track. WANDB_PROJECT replaces this default."""
     plot: bool = False
     """Draw curves.png in the run folder at the end."""
 
@@ -114,6 +118,7 @@ DATA_SETTINGS = (
     *("long_prompts", "chat_template", "chat_template_kwargs", "continue_final_message"),
 )
 """The flags that go to the data loader."""
+_last_parsed: list[Any] = [None, None]
 _LIMITS = {"seed": 2**64 - 1, "eval_top_p": 1, "temperature": 1e9, "reward_timeout": 1e9, "rank_timeout": 1e9}
 _POSITIVE = """
     steps prompts_per_step group_size minibatch_size max_prompt_tokens max_new_tokens temperature eval_samples
@@ -124,14 +129,21 @@ _POSITIVE = """
 
 def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
     """Read the command line. A preset changes the defaults, so explicit flags win over it."""
-    words, sources = take_sources(sys.argv[1:] if argv is None else argv, ["data", "eval_data"])
+    given = list(sys.argv[1:] if argv is None else argv)
+    words, sources = take_sources(given, ["data", "eval_data"])
     parse = functools.partial(tyro.cli, schema, args=words)
     preset = presets.get(getattr(parse(), "preset", None) or "", {})
     args = parse(default=schema(**preset))
     vars(args).update(sources)
     if not any(word.replace("_", "-").startswith("--minibatch-size") for word in words):
         args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
+    _last_parsed[:] = args, given
     return args
+
+
+def flags_of(args: Args) -> list[str] | None:
+    """The command line that these settings were read from, unless they were made in Python."""
+    return _last_parsed[1] if _last_parsed[0] is args else None
 
 
 def take_sources(words: Sequence[str], names: list[str]) -> tuple[list[str], dict[str, tuple[str, ...]]]:
@@ -173,6 +185,9 @@ def check(args: Args) -> None:
     require_nonnegative(args, " ".join(Args.__annotations__))
     for name, limit in _LIMITS.items():
         require((getattr(args, name) or 0) <= limit, f"{flag(name)} must be at most {limit}, not {getattr(args, name)}")
+    require(
+        not args.keep_best or (args.eval_every and args.eval_data), "--keep-best needs --eval-data and --eval-every"
+    )
     responses = args.prompts_per_step * args.group_size
     require(
         responses % args.minibatch_size == 0,

@@ -10,8 +10,8 @@ import psutil
 import transformers
 from torch import Tensor
 
-from plain_rlvr import cpu, devices, launch, memory_plan, model_files, settings
-from plain_rlvr.console import require, say, warn
+from plain_rlvr import cpu, devices, launch, memory_plan, model_files, saved_models, settings
+from plain_rlvr.console import is_first_rank, require, say, warn
 from plain_rlvr.memory_terms import measure
 from plain_rlvr.metrics import Metrics
 from plain_rlvr.ranks import Ranks
@@ -40,6 +40,8 @@ class Setup:
         self.sampling = ExitStack()
         """Closing it puts the engine to sleep and brings offloaded tensors back."""
 
+        self.pinned = {name: saved_models.pin(name) for name in filter(None, [args.model, critic])}
+        """The step that each named run folder had at the start."""
         self.plan = _plan(args, reference, critic, critic_ranks)
         if args.dry_run or args.plan_for:
             _dry_run(args, self.plan)
@@ -47,9 +49,16 @@ class Setup:
             chosen = args.parallel != "auto" or args.micro_batch_tokens or args.tensor_parallel
             require(chosen, f"this run does not fit. {self.plan.advice} To try anyway, set --parallel.")
             warn(f"by the memory plan this run does not fit. {self.plan.advice}")
-        self.task = Task(args)
+        for name in self.pinned.values() if is_first_rank() else ():
+            saved_models.check_whole(name)
+        self.task = Task(args, self.interrupted)
         needs_group = self.plan.engine == "vllm" or self.plan.parallel == "fsdp"
         self.ranks = Ranks(critic_ranks, args.rank_timeout, needs_group)
+        is_agreed = all(pinned == self.pinned for pinned in self.ranks.gather(self.pinned))
+        require(is_agreed, f"the run in {args.model} saved a step while the ranks started; name one of its checkpoints")
+        for name, pinned in self.pinned.items():
+            if name != pinned:
+                say(f"{name} is read from {pinned}")
         if not devices.is_accelerator(self.ranks.device):
             cpu.reuse_freed_memory()
 
@@ -78,8 +87,10 @@ def _plan(args: Args, reference: bool, critic: str | None, critic_ranks: int) ->
     load_config = model_files.load_config_or_published if args.plan_for else model_files.load_config
     config = load_config(args.model)
     _fit_context(args, config)
+    if saved_models.trace(args.model)[1]:
+        config.dtype = "float32"  # as checkpoints are
     if critic:
-        critic_config = load_config(critic, "--critic-model")
+        critic_config = load_config(saved_models.trace(critic, "critic")[0], "--critic-model")
         _fit_context(args, critic_config)
         require(
             critic_config.vocab_size == config.vocab_size,

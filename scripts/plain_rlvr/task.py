@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,13 +19,12 @@ from plain_rlvr.settings import DATA_SETTINGS, Args
 class Task:
     """What is asked of the model, and how its answers are scored."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, interrupted: threading.Event | None = None) -> None:
         self._args = args
-        self.reward = reward_pool.Pool(args.reward, args.reward_workers, args.reward_timeout)
+        self.reward = reward_pool.Pool(args.reward, args.reward_workers, args.reward_timeout, interrupted)
         self.tokenizer = model_files.load_tokenizer(args.model)
         self.chat = prompts.chat_format(args.chat_template, args.chat_template_kwargs, args.continue_final_message)
-        listed = model_files.load_stop_ids(args.model, self.tokenizer)
-        self.stop_ids = list(dict.fromkeys(listed + prompts.end_of_turn(self.tokenizer, self.chat)))
+        self.stop_ids = model_files.load_stop_ids(args.model, self.tokenizer, self.chat)
         self._thinking_ids = {
             index: prompts.THINKING_TAGS[token.content]
             for index, token in self.tokenizer.added_tokens_decoder.items()

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from plain_rlvr import run_folder
+from plain_rlvr import sealed
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def save(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, file_by
     if number and rank == 0:
         written.append(folder / f"{stem}.safetensors.index.json")
         written[-1].write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": index}, indent=2))
-    return {path.name: run_folder.seal(path) for path in written}
+    return {path.name: sealed.seal(path) for path in written}
 
 
 def training_state(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:

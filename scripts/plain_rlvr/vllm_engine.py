@@ -35,7 +35,7 @@ class VllmEngine:
         source = model_files.resolve_model(args.model)
         if model_files.is_multimodal(args.model):  # vLLM is shown the text model alone
             self._folder = tempfile.TemporaryDirectory()
-            model_files.load_weights(args.model).config.save_pretrained(self._folder.name)
+            model_files.map_weights(args.model).config.save_pretrained(self._folder.name)
             options["tokenizer"], source = source, self._folder.name
         self._llm = vllm.LLM(
             source,
