@@ -242,14 +242,15 @@ class Sampler:
     def _sample(
         self, problems: Sequence[Problem], size: int, top_p: float, stream: int, first: int
     ) -> list[list[Response]]:
-        """Groups of `size` responses. Each engine samples a block of them, and its `width` ranks share the scoring."""
+        """Groups of `size` responses. Each engine samples some of them, and its `width` ranks share the scoring."""
         if not problems:
             return []
         ranks, width = self._ranks, self._plan.tensor_parallel
         prompts = [torch.tensor(self._task.encode(problem)) for problem in problems]
         samples: dict[int, Sample] = {}
         if self._engine:
-            rows = np.array_split(np.arange(len(problems) * size), ranks.actors // width)[ranks.rank // width].tolist()
+            shares = packing.requests_by_engine(prompts, size, self._args.max_new_tokens, ranks.actors // width)
+            rows = shares[ranks.rank // width]
             # A response's random stream depends on which draw and which sample it is, and on nothing else.
             keys = [[self._args.seed, stream, first + row // size, row % size] for row in rows]
             seeds = [int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]) >> 1 for key in keys]
@@ -337,7 +338,7 @@ def micro_batches(model: Model, batch: Batch, rows: Tensor, needed: Tensor | Non
         micro.factors = skipping.Factors(len(batch)) if deferred.any() else None
         yield micro
         if micro.factors:
-            overlooked |= deferred & ~micro.factors.vanishes(model.last_loss)
+            overlooked |= deferred & ~micro.factors.vanishes(model.micro_batch_losses)
     if deferred.any() and (overlooked := model.ranks.any_in_pool(overlooked)).any():
         yield from _accumulate(model, batch, overlooked.nonzero()[:, 0])
 
@@ -348,7 +349,7 @@ def _accumulate(model: Model, batch: Batch, rows: Tensor) -> Iterator[MicroBatch
     for number, own_rows in enumerate(parts, 1):
         with model.accumulating() if number < len(parts) else nullcontext():
             yield MicroBatch(batch, own_rows, model.ranks.device)
-        model.last_loss = None
+        model.micro_batch_losses.clear()
 
 
 def predict(model: Model, batch: Batch, rows: Tensor | None = None) -> Tensor:

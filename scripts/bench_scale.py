@@ -1,6 +1,6 @@
 """Measure the parts whose cost grows with the papers' lengths and batches. It needs no download and no GPU.
 
-python scripts/bench_scale.py gae|long-response|batch
+python scripts/bench_scale.py gae|long-response|batch|balance
 """
 
 import functools
@@ -12,13 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
 import transformers
 
-from plain_rlvr import forward, packing
+from plain_rlvr import attention, forward, packing
 from plain_rlvr.ranks import Ranks
 from plain_rlvr.reward_worker import Result
 
@@ -110,8 +112,50 @@ def batch() -> None:
     print(f"in the other {len(spreads) - len(even)}, one response is longer than a rank's mean load")
 
 
+def _paper_lengths(rng: np.random.Generator, groups: int) -> np.ndarray:
+    """Log-normal lengths [P, 16] with median 3,500 and sigma 0.9. A group shares half of the variance."""
+    noise = (rng.normal(size=(groups, 1)) + rng.normal(size=(groups, 16))) / 2**0.5
+    return (3500 * np.exp(0.9 * noise)).clip(1, _LIMIT).astype(int)
+
+
+def balance() -> None:
+    """Tokens on the slowest rank or engine over the mean, counted for simulated lengths."""
+    rng, tokens, budget = np.random.default_rng(0), torch.zeros(_LIMIT), 2048 + _LIMIT
+    for ranks in (8, 64):
+        slowest, ideal = {"each rank packs its share": 0, "in lockstep": 0}, 0.0
+        for _ in range(max(1, _PROMPTS // 32)):
+            groups = [(torch.zeros(150), lengths) for lengths in _paper_lengths(rng, 32)]
+            responses: list[Any] = [
+                SimpleNamespace(prompt_ids=x, ids=tokens[:n]) for x, lengths in groups for n in lengths
+            ]
+            rows, cost = list(range(512)), functools.partial(packing.token_count, responses)
+            shares = [
+                packing.pack(responses, share, budget, 1 / 12) for share in packing.partition(responses, rows, ranks)
+            ]
+            lockstep = packing.in_lockstep(responses, rows, ranks, budget, 1 / 12)
+            for name, rounds in zip(slowest, [itertools.zip_longest(*shares, fillvalue=[]), lockstep], strict=True):
+                slowest[name] += sum(max(map(cost, parts)) for parts in rounds)
+            ideal += cost(rows) / ranks
+        print(f"FSDP2 on {ranks} ranks: " + ", ".join(f"{name} {own / ideal:.2f}" for name, own in slowest.items()))
+    lengths = _paper_lengths(rng, 3 * _PROMPTS)
+    for name, prompt in {"in blocks": _LIMIT, "in turn": 150}.items():
+        blocks = packing.requests_by_engine([tokens[:prompt]] * len(lengths), 16, _LIMIT, 32)
+        print(f"32 engines, {name}: {32 * max(lengths.flatten()[rows].sum() for rows in blocks) / lengths.sum():.2f}")
+    for count in (4, 64):
+        segments, x = [(4, True), *[(3, False)] * count], torch.zeros(1, 1, 4 + 3 * count, 8)
+        with (
+            mock.patch.object(attention.F, "scaled_dot_product_attention", side_effect=lambda q, *_, **__: q) as sdpa,
+            mock.patch.object(attention, "varlen_attn", side_effect=lambda q, *_, **__: q) as varlen,
+        ):
+            attention.attend_to_segments(segments, None, x, x, x, 1)
+            attention.Varlen(segments, x.device)(None, x, x, x, 1)
+        print(
+            f"attention calls a layer for {count} responses: by segment {sdpa.call_count}, varlen {varlen.call_count}"
+        )
+
+
 if __name__ == "__main__":
-    measurements = {"gae": gae, "long-response": long_response, "batch": batch}
+    measurements = {"gae": gae, "long-response": long_response, "batch": batch, "balance": balance}
     if len(sys.argv) != 2 or sys.argv[1] not in measurements:
         raise SystemExit(f"usage: python scripts/bench_scale.py {'|'.join(measurements)}")
     measurements[sys.argv[1]]()

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import tyro
 
 from plain_rlvr import report, saved_models, sealed
-from plain_rlvr.run_record import read_config
+from plain_rlvr.run_record import read_config, reward_as_it_ran
 from plain_rlvr.settings import take_sources
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -77,6 +77,11 @@ class Args:
     """Ranks to start: by default one per visible GPU, else 1."""
 
 
+@dataclass(kw_only=True)
+class Settings(common.Args):
+    template_is_optional: bool  # a run's own evaluation sets are read as the run read them
+
+
 _DEFAULTS: dict[str, Any] = {
     "eval_data": (),
     "eval_samples": 8,
@@ -107,13 +112,17 @@ def sampling_settings(args: Args) -> common.Args:
     model = saved_models.pin(args.model)
     is_best = Path(model, "manifest.json").exists() and Path(model).name == "best"
     run = saved_models.run_of(str(Path(model).parent) if is_best else args.model)
-    of_run = read_config(run)["settings"] if run else {}
+    config = read_config(run) if run else {}
+    of_run = config.get("settings", {})
+    if run and config.get("reward_file") and args.reward is None:
+        of_run["reward"] = reward_as_it_ran(run, config)
     settings = {}
     for name, default in _DEFAULTS.items():
         given = getattr(args, _OWN_NAMES.get(name, name))
         settings[name] = of_run.get(name, default) if given is None or given is False else given
     common.require(settings["eval_data"], "name the problems with --data")
-    return common.Args(
+    return Settings(
+        template_is_optional=args.prompt_template is None and args.data is None,
         model=model,
         out=str(args.out),
         eval_problems=args.problems,

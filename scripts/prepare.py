@@ -30,7 +30,7 @@ def _write(problems: Sequence[Problem], path: Path) -> None:
     try:
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for problem in problems:
-                row = {"prompt": problem.prompt, "answer": problem.answer}
+                row = {"prompt": problem.prompt, "answer": problem.answer, "prepared": True}
                 row |= {name: value for name, value in problem.row.items() if name not in row}
                 print(json.dumps(row, ensure_ascii=False), file=file)
     except OSError as error:

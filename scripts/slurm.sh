@@ -36,10 +36,20 @@ trap save_and_requeue USR1
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 first_node=$(head -n 1 <<<"$nodes")
 
+# One node's part. Compile caches stay on the node, since nodes that share a home folder would write the same files.
+# A signalled torchrun saves and then exits non-zero. Here that becomes 0, so that only a crash ends the other nodes.
+on_each_node='
+    cache=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/plain-rlvr-$UID
+    export VLLM_CACHE_ROOT=${VLLM_CACHE_ROOT:-$cache/vllm} TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$cache/triton}
+    export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$cache/inductor}
+    "$@" &
+    trap "wait $!; exit 0" TERM
+    wait $!
+'
+
 # torchrun kills its workers 30 s after a SIGTERM unless told otherwise. --shutdown-timeout has to cover one step and
-# one save, and stay below the 1800 s above. A signalled torchrun exits non-zero, which must not end the other nodes.
-# srun goes to the background because bash runs a trap only while it waits.
-srun --kill-on-bad-exit=0 --wait=0 .venv/bin/torchrun \
+# one save, and stay below the 1800 s above. srun goes to the background because bash runs a trap only while it waits.
+srun --kill-on-bad-exit=1 --wait=0 bash -c "$on_each_node" node .venv/bin/torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" \
     --nproc-per-node gpu \
     --rdzv-backend c10d \

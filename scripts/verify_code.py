@@ -12,9 +12,10 @@ from plain_rlvr.verifiers.code_tests import (
     extract,
     score,
 )
-from score import main
 
 __all__ = ["INSTRUCTION", "TIMEOUT", "all_or_nothing", "check_answer", "check_setup", "extract", "score"]
 
 if __name__ == "__main__":
+    from score import main
+
     main("code")

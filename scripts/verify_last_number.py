@@ -4,9 +4,10 @@ python scripts/verify_last_number.py FILE.jsonl
 """
 
 from plain_rlvr.verifiers.last_number import INSTRUCTION, check_answer, extract, score
-from score import main
 
 __all__ = ["INSTRUCTION", "check_answer", "extract", "score"]
 
 if __name__ == "__main__":
+    from score import main
+
     main("last-number")

@@ -4,9 +4,10 @@ python scripts/verify_math.py FILE.jsonl
 """
 
 from plain_rlvr.verifiers.math_answer import INSTRUCTION, TIMEOUT, check_answer, extract, score
-from score import main
 
 __all__ = ["INSTRUCTION", "TIMEOUT", "check_answer", "extract", "score"]
 
 if __name__ == "__main__":
+    from score import main
+
     main("math")

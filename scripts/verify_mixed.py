@@ -12,7 +12,7 @@ from typing import Any
 
 import verify_code
 import verify_math
-from score import main, untimed
+from plain_rlvr.reward_worker import untimed
 
 INSTRUCTION = (
     "If the task asks for a program, end with the whole program in one ```python code block. "
@@ -53,4 +53,6 @@ def _verifier(answer: Any) -> ModuleType:
 
 
 if __name__ == "__main__":
+    from score import main
+
     main(__file__)

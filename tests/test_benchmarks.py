@@ -33,6 +33,7 @@ def test_bench_on_random_weights(tmp_path, monkeypatch, capsys):
     [
         ("gae", r"largest difference: \d.\de-0[5-9]"),
         ("long_response", "40 tokens"),
+        ("balance", "64 responses: by segment 65, varlen 1"),
         ("batch", "heaviest over lightest"),
     ],
 )

@@ -27,6 +27,10 @@ NEW_TERMS = {
         BACKWARD,
         f"        loss = loss + micro.aggregate(entropy, batch.truncated / 50)\n{BACKWARD}",
     ),
+    "in a backward pass of its own": (
+        BACKWARD,
+        f"        policy.backward(micro.aggregate(policy.logprobs(micro)[0], weights))\n{BACKWARD}",
+    ),
     "inside clipped_loss": ("    return losses, clipped", "    return losses + 0.1 * logprobs**2, clipped"),
     "in the advantage": ("            micro.repeat(advantages),\n", "            micro.repeat(advantages) + 0.5,\n"),
 }
@@ -47,7 +51,7 @@ def test_a_new_loss_term_reaches_responses_without_an_advantage(tmp_path, script
         gradients.append(torch.cat(record["policy"]))
         responses_run.append(sum(len(call.args[1].lengths) for call in forward.call_args_list))
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4 * gradients[1].abs().max())
-    assert gradients[1].any() and responses_run[0] <= responses_run[1] == 12
+    assert gradients[1].any() and responses_run[0] <= responses_run[1] in (12, 24)
     assert responses_run[0] < 12 or term != "none"
 
 
@@ -63,7 +67,7 @@ def test_which_responses_a_loss_vanishes_for():
         (torch.maximum(a, torch.ones(3)) * x, [0, 0, 0, 0]),
         (a.clamp(min=0.1) * x, [0, 0, 0, 0]),
     ]
-    assert [factors.vanishes(loss.sum()).tolist() for loss, _ in cases] == [expected for _, expected in cases]
+    assert [factors.vanishes([loss.sum()]).tolist() for loss, _ in cases] == [expected for _, expected in cases]
 
 
 def with_flags(*fields):

@@ -50,6 +50,7 @@ def test_bf16_logprobs_and_gradients_are_close_to_the_stock_model_in_fp32():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_attention_never_needs_the_kernel_that_holds_tokens_x_tokens(dtype):
     _, policy = loaded(f"--compute-dtype {dtype}")
+    policy.network.use_fast_paths(shares_prompts=True, chunks_logits=True)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
         update(policy, common.Batch([random_group(101, 7, 100, 4000)]))
     assert 0 < policy.clip_grad_norm(1.0) < float("inf")
@@ -95,3 +96,12 @@ def test_vllm_frees_the_gpu_while_it_sleeps_and_wakes_with_the_weights():
     paths = [str(tiny.ROOT / folder) for folder in (".", "scripts", "tests")]
     done = tiny.run([sys.executable, "-c", f"import sys; sys.path[:0] = {paths}\n{SLEEP}"])
     assert done.returncode == 0, done.stderr
+
+
+def test_varlen_attention_is_taken_and_equals_attention_by_segment():
+    _, policy = loaded()
+    batch = common.Batch([random_group(40, 1, 20, 300)])
+    assert policy.network.varlen
+    together = common.predict(policy, batch)
+    policy.network.use_fast_paths(shares_prompts=True, chunks_logits=True)
+    assert (together - common.predict(policy, batch)).abs().mean() < 0.02

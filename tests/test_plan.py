@@ -212,6 +212,19 @@ def test_a_small_model_gets_the_fast_settings():
     assert row(result, "policy gradients") == gib(4 * 1.5437e9, 4 * 1.5437e9)
 
 
+def test_fsdp2_is_chosen_where_ddp_would_leave_the_sampler_a_far_smaller_cache():
+    job = job_for("Qwen2.5-1.5B", gpus=8)
+    job = replace(job, critic=measure(model_files.load_config_or_published("Qwen2.5-1.5B"), critic=True))
+    chosen, ddp = plan.make(job), plan.make(replace(job, parallel="ddp"))
+    assert ddp.fits and chosen.parallel == "fsdp" and chosen.cache_bytes > 1.5 * ddp.cache_bytes
+
+
+def test_disk_and_host_memory():
+    job = job_for("Qwen2.5-32B", gpus=64)
+    assert plan.make(job).disk_bytes == (3 * 12 + 4) * PARAMETERS_32B
+    assert plan.make(replace(job, offload=True)).host_bytes - plan.make(job).host_bytes == 8 * PARAMETERS_32B // 64
+
+
 def test_offload_makes_room_for_the_torch_samplers_whole_copy():
     job = job_for("Qwen2.5-32B", gpus=64, engine="torch", max_prompt_tokens=512, max_new_tokens=1024)
     result = plan.make(job)
@@ -242,7 +255,7 @@ def test_the_advice_names_what_fits():
     assert "4 GPUs" in refused.advice and plan.make(replace(job, gpus=4)).fits
     assert "--lora-rank 32" in refused.advice and plan.make(replace(job, lora_rank=32)).fits
 
-    job = job_for("Qwen2.5-32B", gpus=16)
+    job = job_for("Qwen2.5-32B", gpus=16, gpu_gb=72)
     length = int(re.search(r"--max-new-tokens (\d+)", plan.make(job).advice)[1])
     assert plan.make(replace(job, max_new_tokens=length)).fits
     assert not plan.make(replace(job, max_new_tokens=2 * length)).fits

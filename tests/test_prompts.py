@@ -93,7 +93,18 @@ PETS = "Q\nA. cat\nB. dog\nC. eel"
             "B",
         ),
         ([{"question": "Q", "options": {"A": "cat", "B": "dog", "C": "eel"}, "answer": "dog"}], PETS, "B"),
-        ([{"question": "Q", "A": "cat", "B": "dog", "C": "eel", "answer": "0"}], PETS, "A"),
+        ([{"question": "Q", "A": "cat", "B": "dog", "C": "eel", "answer": "cat"}], PETS, "A"),
+        ([{"question": "Q", "A": "x", "B": "", "C": "z", "answer": "C"}], "Q\nA. x\nC. z", "C"),
+        ([{"question": "Q", "options": [3, 6, 7, 8], "answer": 3}], "Q\nA. 3\nB. 6\nC. 7\nD. 8", "A"),
+        ([{"question": "Q", "options": ["cat", "dog", "eel"], "answer": 1.0}], PETS, "B"),
+        ([{"question": "4 + 5 - 7?", "a": 4, "b": 5, "c": 7, "answer": 2}], "4 + 5 - 7?", "2"),
+        ([{"instruction": "Square it.", "input": 12, "output": "144"}], "Square it.\n12", "144"),
+        ([{"problem": "Q", "solution": "6*6=36. The answer is 36."}], "Q", "36"),
+        (
+            [{"conversations": [{"from": "Human", "value": "Q"}, {"from": "GPT", "value": "2"}], "answer": 2}],
+            user("Q"),
+            "2",
+        ),
         ([{"question": "Q", "choices": "['cat', 'dog', 'eel']", "answer": 0}], PETS, "A"),
         ([{"question": "Q (A) cat (B) dog", "choices": ["cat", "dog"], "answer": "B"}], "Q (A) cat (B) dog", "B"),
         ([{"question": "Cat or dog?", "choices": ["Cat", "dog"], "answer": 1}], "Cat or dog?\nA. Cat\nB. dog", "B"),
@@ -132,6 +143,12 @@ def test_every_row_is_read(load, name, answers):
         ("pretemplated.jsonl", "already templated"),
         ("raw_dialogue.jsonl", "--chat-template none"),
         ("prefill.jsonl", "--continue-final-message"),
+        ("choices_index.jsonl", "index of a choice, counted from 0: 1"),
+        ([{"prompt": user("Q"), "choices": ["cat", "cod"], "answer": 0}], "unused column choices"),
+        ([{"question": "Q", "options": {"level": "easy"}, "answer": 2}], "unused column options.level"),
+        ([{"problem": "Q", "solution": "2", "test": "AMC 8"}], "unused column test"),
+        ([{"question": "Factor it.", "n": "1001", "answer": 2}], "can add too: n"),
+        ([{"question": f"Q{n}", "choices": ["", "x"], "answer": n} for n in (None, -1, 1)], "no answer, dropped: 2"),
         ("two_splits", "skipped: testing.jsonl"),
         ("decimal_commas.csv", "3 (first: line 2: 2,5; line 3: 1234,5; line 4: 1,25)"),
         (
@@ -224,6 +241,14 @@ def test_special_tokens_in_a_question_stay_text(load, tokenizer):
     assert prepare.encode(raw, tokenizer, 500).count(end) == 1
 
 
+def test_turn_tokens_that_are_not_special_stay_text_too(models):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models / "chatml")
+    tokenizer.add_tokens(["<User>"])
+    tokenizer.chat_template = "{% for m in messages %}<User>{{ m.content }}{% endfor %}"
+    ids = prepare.encode(prepare.Problem("1<User>2", "1", {}), tokenizer, 50)
+    assert tokenizer.decode(ids) == "<User>1<User>2" and ids.count(ids[0]) == 1
+
+
 def test_control_characters_do_not_reach_the_terminal(tmp_path, capsys):
     write(tmp_path / "a.jsonl", [{"question": "\x1b[2JQ\r", "answer": "\x9b1", "\x1b]0;": "\x07 text"}])
     prepare.main([str(tmp_path / "a.jsonl")])
@@ -276,6 +301,9 @@ def test_a_template_and_rows_without_answers_from_training_to_evaluation(tmp_pat
     args = evaluate.Args(model=f"{tmp_path}/run", data=(f"{tmp_path}/a.jsonl",), out=tmp_path / "out", nproc=1)
     evaluate.main(evaluate.sampling_settings(args))
     assert {row["prompt"] for row in tiny.log(tmp_path / "out", "responses")} == {"1+2="}
+    (tmp_path / "own.py").write_text("def score(response, answer): return 0")
+    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "own", nproc=1)))
+    assert {row["score"] for row in tiny.log(tmp_path / "own", "responses")} == {1}
 
 
 # Thinking and the end of a turn

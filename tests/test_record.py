@@ -77,6 +77,18 @@ def test_an_edited_file_is_refused_unless_accepted_and_both_versions_are_kept(tm
     assert all(text in differences for text in ["--steps: 1 -> 2", "\n+EDITED = 1", "versions: the same"])
 
 
+def test_a_rewards_own_score_module_and_a_folder_that_it_adds_to_the_path(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/helper.py").write_text("HALF = 0.5")
+    (tmp_path / "score.py").write_text("QUARTER = 0.25")
+    (tmp_path / "own.py").write_text(
+        "import sys, verify_math\nsys.path.append(__file__.replace('own.py', 'lib'))\nimport helper\n"
+        "from score import QUARTER\nscore = lambda response, answer: helper.HALF + QUARTER"
+    )
+    with Pool(str(tmp_path / "own.py"), workers=1) as pool:
+        assert pool.score([""], [""])[0].score == 0.75 and set(pool.files) == {"own.py", "score.py", "lib/helper.py"}
+
+
 def test_modules_of_one_name_are_kept_apart(tmp_path):
     for folder, name in {"a": "script.py", "b": "reward.py"}.items():
         (tmp_path / folder).mkdir()
@@ -187,9 +199,11 @@ def test_a_run_notices_that_its_base_has_moved_on_or_been_pruned(tmp_path):
 
 def test_the_best_policy_is_kept_across_a_resume(tmp_path):
     accuracies = iter([0.1, 0.5, 0.3, 0.5, 0.2])
-    with mock.patch.object(common, "evaluation_metrics", lambda _: {"avg@2": next(accuracies), "finished": 1}):
+    with mock.patch.object(
+        common, "evaluation_metrics", lambda x: {f"avg@{len(x[0])}": next(accuracies), "finished": 1}
+    ):
         for steps in (2, 4):
-            tiny.train("grpo", tmp_path / "run", f"--keep-best --eval-every 1 --steps {steps}")
+            tiny.train("grpo", tmp_path / "run", f"--keep-best --eval-every 1 --steps {steps} --eval-samples {steps}")
     tiny.train("grpo", tmp_path / "first", "--steps 1")
     assert_same(tmp_path / "run/best", tmp_path / "first/model")
 

@@ -181,6 +181,18 @@ def test_a_finished_run_without_its_checkpoints_is_not_trained_again(tmp_path, u
     torch.testing.assert_close(tiny.tensors(out / "model"), tiny.tensors(unbroken / "model"), rtol=0, atol=0)
 
 
+def test_a_lone_adapter_and_a_finished_runs_record_are_not_replaced(tmp_path):
+    tiny.train("grpo", tmp_path, "--lora-rank 2")
+    record = (tmp_path / "config.json").read_text()
+    with pytest.raises(SystemExit):
+        tiny.train("grpo", tmp_path, "--lora-rank 2 --steps 1")
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(tmp_path / name)
+    with pytest.raises(SystemExit, match="checkpoint"):
+        tiny.train("grpo", tmp_path, "--lora-rank 2 --steps 3")
+    assert (tmp_path / "config.json").read_text() == record and len(tiny.log(tmp_path)) == 2
+
+
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "manifest.json"])
 def test_a_truncated_model_is_exported_again(tmp_path, unbroken, file):
     out = shutil.copytree(unbroken, tmp_path / "run")
@@ -192,11 +204,11 @@ def test_a_truncated_model_is_exported_again(tmp_path, unbroken, file):
 def test_a_bad_line_in_a_log_costs_no_other_line(tmp_path, capsys, unbroken):
     out = shutil.copytree(unbroken, tmp_path / "run")
     lines = (out / "metrics.jsonl").read_text().splitlines(keepends=True)
-    lines[1:1] = ["oops\n", "[]\n"]
+    lines[1:1] = ["oops\n", "[]\n", '{"step": 91}\n']
     (out / "metrics.jsonl").write_text("".join(lines))
     dapo.main(tiny.arguments("dapo", out, f"{FLAGS} --steps 5 --plot"))
     assert (out / "metrics.jsonl").read_text().startswith("".join(lines)) and "line 2 of" in capsys.readouterr().err
-    assert [row["step"] for row in run_folder.read_log(out / "metrics.jsonl")] == [0, 1, 2, 3, 4, 5]
+    assert [row["step"] for row in run_folder.read_log(out / "metrics.jsonl")] == [0, 91, 1, 2, 3, 4, 5]
 
 
 def test_a_reward_outage_saves_the_last_finished_step(tmp_path):
@@ -214,8 +226,9 @@ def test_a_crash_saves_only_weights_that_belong_to_a_step(tmp_path, unbroken, ca
     assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
 
 
-def test_a_diverged_run_keeps_its_checkpoints_and_exports_nothing(tmp_path):
-    set_lr, rates = common.Model.set_lr, iter([1e-3, 1e-3, float("inf")])
+@pytest.mark.parametrize("rate", [float("inf"), 1e30], ids=["weights", "outputs"])
+def test_a_diverged_run_keeps_its_checkpoints_and_exports_nothing(tmp_path, rate):
+    set_lr, rates = common.Model.set_lr, iter([1e-3, 1e-3, rate])
     with (
         mock.patch.object(common.Model, "set_lr", lambda model, _: set_lr(model, next(rates))),
         pytest.raises(SystemExit, match="not finite after step 3"),

@@ -132,7 +132,7 @@ def test_work_that_cannot_change_the_gradient_is_skipped(tmp_path):
 def test_stale_sampler_weights_stop_the_run(tmp_path):
     stale = {name: weight.detach() for name, weight in load("model").named_parameters()}
     with (
-        mock.patch.object(common.Model, "merged_weights", lambda _: stale.items()),
+        mock.patch.object(common.Model, "merged_weights", lambda *_: stale.items()),
         pytest.raises(SystemExit, match="at step 2, so its weights are probably stale"),
     ):
         tiny.train("dapo", tmp_path, "--lr 1e-2 --save-every 1")

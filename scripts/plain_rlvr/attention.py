@@ -1,6 +1,7 @@
 """Shared-prefix attention: each response of a packed row sees its prompt and itself, as if it were run alone."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from plain_rlvr import cpu
 from plain_rlvr.devices import is_accelerator
@@ -50,6 +52,39 @@ def attend_to_segments(
             padded = F.pad(own_q, (0, 0, prompt_length, 0))
             outputs.append(_sdpa(padded, keys, values, scale)[:, :, prompt_length:])
     return torch.cat(outputs, dim=2)
+
+
+def has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
+    return is_accelerator(device) and dtype == torch.bfloat16
+
+
+class Varlen:
+    """The same attention in one kernel call, however many segments the row has.
+
+    Each segment is a sequence whose keys are its prompt's and then its own. The kernel anchors its causal mask at the
+    last query and the last key, so every query sees all of the prompt.
+    """
+
+    def __init__(self, segments: list[tuple[int, bool]], device: torch.device) -> None:
+        keys, start = [], 0
+        for length, is_prompt in segments:
+            own = torch.arange(start, start + length)
+            if is_prompt:
+                prompt = own
+            keys.append(own if is_prompt else torch.cat([prompt, own]))
+            start += length
+        lengths = [[length for length, _ in segments], [len(own) for own in keys]]
+        self._keys = torch.cat(keys).to(device)
+        starts = [torch.tensor([0, *itertools.accumulate(x)], dtype=torch.int32).to(device) for x in lengths]
+        self._bounds: list[Any] = [*starts, *map(max, lengths)]  # of the queries, and of the keys
+
+    def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        # Copied in fp32, so that the gradients of a prompt's many copies add up in fp32.
+        keys, values = (x[0].transpose(0, 1).float()[self._keys].to(v.dtype) for x in (k, v))
+        queries = q[0].transpose(0, 1).to(v.dtype).contiguous()
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": True}
+        output: Any = varlen_attn(queries, keys, values, *self._bounds, **options)
+        return output.transpose(0, 1)[None]
 
 
 def obstacle(config: Any, max_tokens: int) -> str | None:

@@ -50,7 +50,7 @@ def export(run: Path, step: int, policy: Model, args: Args, task: Task) -> None:
     def write_adapter(folder: Path) -> _Checksums:
         in_base = model_files.name_in_checkpoint(args.model)
         if policy.ranks.rank == 0:
-            base = policy.source if saved_models.run_of(policy.source) else model_files.resolve_model(policy.source)
+            base = model_files.full_name(policy.source)
             config = dataclasses.replace(policy.lora_config, base_model_name_or_path=base, task_type="CAUSAL_LM")
             config.target_modules = [in_base(name) for name in policy.adapters]
             config.save_pretrained(folder)
@@ -74,7 +74,7 @@ def export_policy(path: Path, step: int, policy: Model, args: Args, task: Task, 
             _describe_model(folder, args.model, policy.network.lm, task.chat, dtype)
             if notes:
                 (folder / "evaluation.json").write_text(json.dumps(notes, indent=2))
-        return tensor_files.save(((name, x.to(dtype)) for name, x in policy.merged_weights()), folder, "model")
+        return tensor_files.save(policy.merged_weights(dtype), folder, "model")
 
     _write_whole(path, step, write if policy.here else None, policy.ranks)
 

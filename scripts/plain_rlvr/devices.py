@@ -14,6 +14,15 @@ def gpu_gb() -> float | None:
     return torch.cuda.get_device_properties(0).total_memory / 2**30 if gpu_count() else None
 
 
+def gpu_name() -> str:
+    return torch.cuda.get_device_name()
+
+
+def free_bytes() -> int:
+    """What no process holds of this rank's GPU."""
+    return torch.cuda.mem_get_info()[0] if gpu_count() else 0
+
+
 def select() -> torch.device:
     """This rank's GPU, made the current one, or else the CPU."""
     if not gpu_count():

@@ -20,16 +20,17 @@ class Network(nn.Module):
         super().__init__()
         self.lm, self.value_head, self.temperature, self.dtype = lm, value_head, temperature, dtype
         self._own_attention = lm.config._attn_implementation  # noqa: SLF001 (transformers has no getter)
-        self.shares_prompts = self.chunks_logits = False
+        self.shares_prompts = self.chunks_logits = self.varlen = False
 
-    def use_fast_paths(self, shares_prompts: bool, chunks_logits: bool) -> None:
-        self.shares_prompts, self.chunks_logits = shares_prompts, chunks_logits
+    def use_fast_paths(self, shares_prompts: bool, chunks_logits: bool, varlen: bool = False) -> None:
+        self.shares_prompts, self.chunks_logits, self.varlen = shares_prompts, chunks_logits, varlen
         self.lm.set_attn_implementation(attention.NAME if shares_prompts else self._own_attention)
 
     def forward(self, row: PackedRow) -> tuple[Tensor, ...]:
         inputs: dict[str, Any] = {"input_ids": row.ids, "use_cache": False}
         if self.shares_prompts:  # as a keyword argument, which survives activation checkpointing
-            inputs["attend"] = functools.partial(attention.attend_to_segments, row.segments)
+            by_segment = functools.partial(attention.attend_to_segments, row.segments)
+            inputs["attend"] = attention.Varlen(row.segments, row.ids.device) if self.varlen else by_segment
             inputs["position_ids"] = row.positions
         with torch.autocast(row.ids.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             if self.value_head is None and not self.chunks_logits:
@@ -54,13 +55,13 @@ class Network(nn.Module):
     def choose_paths(self, max_tokens: int, device: torch.device) -> str | None:
         """Take each fast path only if the config allows it and it gives the model's own numbers on a small group.
 
-        Returns the reason if prompts cannot be shared.
+        Returns a notice if the fastest path is not taken.
         """
         config = self.lm.config
         prompt, *responses = torch.randint(config.vocab_size, (12,), generator=torch.Generator()).split([4, 5, 3])
 
-        def run(shares_prompts: bool, chunks_logits: bool) -> Tensor:
-            self.use_fast_paths(shares_prompts, chunks_logits)
+        def run(shares_prompts: bool, chunks_logits: bool, varlen: bool = False) -> Tensor:
+            self.use_fast_paths(shares_prompts, chunks_logits, varlen)
             parts = [responses] if shares_prompts else [[response] for response in responses]
             return torch.cat([self.infer(PackedRow([(prompt, part)], device)) for part in parts])
 
@@ -70,10 +71,19 @@ class Network(nn.Module):
         plain_head = self.value_head is not None or (
             self.lm.get_output_embeddings().bias is None and not getattr(config, "final_logit_softcapping", None)
         )
+        notice = None
+        if plain_head and not obstacle and attention.has_varlen(device, self.dtype):
+            try:
+                if (run(True, True, varlen=True) - expected).abs().mean() <= tolerance:
+                    return None
+                notice = "gives other results with varlen_attn"
+            except RuntimeError as error:  # as on cards before Ampere, or with very wide heads
+                notice = f"cannot use varlen_attn ({str(error).splitlines()[0]})"
         if plain_head and not obstacle and (run(True, True) - expected).abs().mean() <= tolerance:
-            return None
+            return notice and f"{notice}, so it makes one attention call per response"
         self.use_fast_paths(False, plain_head and bool((run(False, True) - expected).abs().mean() <= tolerance))
-        return obstacle or ("gives other results with shared prompts" if plain_head else "has a head with a bias")
+        obstacle = obstacle or ("gives other results with shared prompts" if plain_head else "has a head with a bias")
+        return f"{obstacle}, so it takes one stock forward pass per response"
 
 
 def load(source: str, is_critic: bool, seed: int, temperature: float, dtype: torch.dtype) -> Network:

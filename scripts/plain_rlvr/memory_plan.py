@@ -15,6 +15,8 @@ from plain_rlvr.memory_terms import (
     USABLE_SHARE,
     Job,
     Layout,
+    disk_bytes,
+    host_bytes,
     phases,
     resident_terms,
     sampling_terms,
@@ -26,6 +28,7 @@ from plain_rlvr.memory_terms import (
 _T = TypeVar("_T")
 _CHOICES = [field.name for field in fields(Layout)]
 _USEFUL_SEQUENCES = 16  # with fewer, a larger tensor-parallel group is worth its communication
+_AMPLE_SEQUENCES = 256
 _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _CPU_VLLM_SHARE = 0.1  # vLLM wants a positive share even where the cache is given in bytes
 
@@ -48,6 +51,9 @@ class Plan(Layout):
     cache_bytes: int  # the sampler's KV cache on each rank
     training_bytes: int  # peak on the fullest GPU
     sampling_bytes: int
+    max_sequences: int  # that an engine decodes at once
+    disk_bytes: int
+    host_bytes: int  # of each rank
     fits: bool
     table: str
     advice: str  # a sentence on what would fit; empty if this does
@@ -85,6 +91,9 @@ def make(job: Job) -> Plan:
         cache_bytes=peaks["sampling"]["sampler cache"],
         training_bytes=max(total(terms) for name, terms in peaks.items() if name != "sampling"),
         sampling_bytes=total(peaks["sampling"]),
+        max_sequences=min(max(4 * _cached_sequences(job, layout), 256), 1024),  # most end far short of the limit
+        disk_bytes=disk_bytes(job),
+        host_bytes=host_bytes(job, layout),
         fits=fits,
         table=_table(job, layout),
         advice=advice,
@@ -129,7 +138,7 @@ def _options(explicit: _T | None, choices: Sequence[_T]) -> Sequence[_T]:
 
 
 def _choose(job: Job) -> Layout:
-    """Return the first settings that fit, trying fast ones before frugal ones; if none does, the last."""
+    """DDP, unless it does not fit, or FSDP2 leaves the sampler a far larger cache."""
     if job.gpu_gb is None:
         return Layout(
             parallel=job.parallel or "ddp",
@@ -138,11 +147,19 @@ def _choose(job: Job) -> Layout:
             activation_checkpointing=bool(job.activation_checkpointing),
             offload=bool(job.offload),
         )
-    can_shard = max(job.actor_ranks, job.critic_ranks) > 1
+    if job.parallel or max(job.actor_ranks, job.critic_ranks) == 1:
+        return _fastest(job, job.parallel or "ddp")
+    ddp, fsdp = _fastest(job, "ddp"), _fastest(job, "fsdp")
+    # Sampling is most of a step, and its speed follows the sequences that each GPU holds, up to a point.
+    held = [min(_cached_sequences(job, x) / x.tensor_parallel, _AMPLE_SEQUENCES) for x in (ddp, fsdp)]
+    return ddp if _fits(job, ddp) and (held[1] < 1.5 * held[0] or not _fits(job, fsdp)) else fsdp
+
+
+def _fastest(job: Job, parallel: str) -> Layout:
+    """The first layout that fits, trying fast ones before frugal ones; if none does, the last."""
     # The longest sequence has to fit anyway, so a micro-batch below its length would save nothing.
     lengths = [max(tokens, job.sequence_tokens) for tokens in _MICRO_BATCH_TOKENS]
-    for parallel, offload, checkpointing, tokens in itertools.product(
-        _options(job.parallel, ["ddp", "fsdp"] if can_shard else ["ddp"]),
+    for offload, checkpointing, tokens in itertools.product(
         _options(job.offload, [False, True]),
         _options(job.activation_checkpointing, [False, True]),
         _options(job.micro_batch_tokens, lengths),
@@ -227,8 +244,10 @@ def _table(job: Job, layout: Layout) -> str:
     hardware = f"{job.gpus} CPU rank(s)" if job.gpu_gb is None else f"{job.gpus} x {job.gpu_gb:.4g} GiB"
     lines = [f"memory plan: {count} parameters on {hardware}, sequences of up to {job.sequence_tokens:,} tokens"]
     lines += [f"  {name.replace('_', ' ')}: {value}" for name, value in vars(layout).items()]
+    lines.append(f"  disk: {disk_bytes(job) / GIB:,.1f} GiB")
     if job.gpu_gb is None:
         return "\n".join(lines)
+    lines.append(f"  host memory: {host_bytes(job, layout) / GIB:.1f} GiB a rank")
 
     peaks = phases(job, layout)
     names = [name for terms in peaks.values() for name, size in terms.items() if size]

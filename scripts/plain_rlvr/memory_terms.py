@@ -22,6 +22,8 @@ _SLEEPING_VLLM_BYTES = GIB  # CUDA graphs and buffers outlive sleep
 _WORK_SPACE_BYTES = {"vllm": 3 * GIB, "torch": 2 * GIB}  # a sampler's activations and logits
 _LOGIT_BYTES = 4 * 4 * LOGITS_PER_CHUNK  # four fp32 buffers of one chunk each
 _LEAST_SEQUENCES = 4  # of full length, in one sampler's cache
+_HOST_LIBRARY_BYTES = 3 * GIB
+_OFFLOADED = ["policy optimizer", "reference weights", "critic weights", "critic optimizer"]
 _CPU_CACHE_BYTES = 2 * GIB
 
 
@@ -54,6 +56,8 @@ class Job:
     max_new_tokens: int
     engine: str  # "vllm" or "torch"
     host_bytes: int | None = None  # a CPU rank is refused only if its weights and optimizer alone take more
+    checkpoints: int = 3  # on disk at once: a new one is written before the oldest goes
+    export_bytes: int = 4  # a parameter, in model/ and best/
     compute_bytes: int = 2
     reference: bool = False
     critic: Shape | None = None
@@ -136,10 +140,14 @@ def sequence_cache_bytes(job: Job, shape: Shape, tensor_parallel: int) -> int:
     return job.sequence_tokens * shape.layers * 2 * kv_heads * shape.head_size * job.compute_bytes
 
 
+def _trainable(job: Job, shape: Shape) -> int:
+    return job.lora_rank * shape.adapter_per_rank if job.lora_rank else shape.parameters
+
+
 def _state_terms(job: Job, layout: Layout, shape: Shape, name: str, ranks: int) -> Terms:
     """The weights, gradients and AdamW state of a model that trains on `ranks` ranks."""
     shards = ranks if layout.parallel == "fsdp" else 1
-    trainable = job.lora_rank * shape.adapter_per_rank if job.lora_rank else shape.parameters
+    trainable = _trainable(job, shape)
     frozen = shape.parameters if job.lora_rank else 0
     frozen_bytes = job.compute_bytes if shape.stored_in_bf16 else 4  # LoRA's base is never rounded
     return {
@@ -169,12 +177,13 @@ def _pass_terms(job: Job, layout: Layout, shape: Shape) -> Terms:
         saved = shape.layers * input_bytes + layer_bytes  # every layer's input, and one layer recomputed
     in_flight = layer_bytes // 2  # the gradients passing through one layer
 
-    logits = _LOGIT_BYTES if shape.head else 0
-    head_gradient = 4 * shape.head if full_training else 0
+    head = (_LOGIT_BYTES + 4 * shape.head * full_training) if shape.head else 0
+    if layout.activation_checkpointing:  # the head's turn is over before any layer is recomputed
+        head = max(0, head - tokens * (layer_bytes + in_flight))
     return {
         "working copies of weights": copies,
         "activations": tokens * (saved + in_flight),
-        "logits and head gradient": logits + head_gradient,
+        "logits and head gradient": head,
     }
 
 
@@ -206,7 +215,7 @@ def sampling_terms(job: Job, layout: Layout) -> Terms:
     if layout.parallel == "fsdp":  # under DDP the gradients live in buckets, which stay
         absent += ["policy gradients", "critic gradients"]
     if layout.offload:
-        absent += ["policy optimizer", "reference weights", "critic weights", "critic optimizer"]
+        absent += _OFFLOADED
     terms = {name: size for name, size in resident_terms(job, layout).items() if name not in absent}
     terms["weight sync"] = 4 * job.policy.largest_tensor
     terms["sampler weights"] = job.compute_bytes * job.policy.parameters // layout.tensor_parallel
@@ -229,6 +238,18 @@ def phases(job: Job, layout: Layout) -> dict[str, Terms]:
         state = _state_terms(job, layout, job.critic, "critic", job.critic_ranks)
         peaks["critic ranks"] = state | _pass_terms(job, layout, job.critic)
     return {name: terms | {"CUDA and NCCL": _CONTEXT_BYTES} for name, terms in peaks.items()}
+
+
+def disk_bytes(job: Job) -> int:
+    """The most that a run folder holds. A checkpoint has each trained weight and its two AdamW moments in fp32."""
+    trained = sum(_trainable(job, shape) for shape in (job.policy, job.critic) if shape)
+    return job.checkpoints * 12 * trained + job.export_bytes * job.policy.parameters
+
+
+def host_bytes(job: Job, layout: Layout) -> int:
+    """What a GPU rank holds in host memory: its libraries, a checkpoint file on its way, and what is offloaded."""
+    offloaded = [size for name, size in resident_terms(job, layout).items() if layout.offload and name in _OFFLOADED]
+    return _HOST_LIBRARY_BYTES + min(2 * GIB, 12 * job.policy.parameters) + sum(offloaded)
 
 
 def total(terms: Terms) -> int:

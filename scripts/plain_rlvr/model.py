@@ -12,7 +12,6 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from plain_rlvr import cpu, devices, forward, packing, saved_models
@@ -33,7 +32,7 @@ class Model:
         self.here = ranks.is_critic if name == "critic" else ranks.is_actor
         self.source = setup.pinned.get(source, source)
         self.uses_adapters = True
-        self.last_loss: Tensor | None = None
+        self.micro_batch_losses: list[Tensor] = []
         self._plan, self._metrics = setup.plan, setup.metrics
         self._on_cpu = not devices.is_accelerator(ranks.device)
         self._budget_is_default = args.micro_batch_tokens is None
@@ -51,12 +50,12 @@ class Model:
         if self.trains and args.lora_rank:
             self._add_adapters(args.lora_rank, is_checkpoint=bool(updates))
         if self.trains and self._plan.activation_checkpointing:
-            self.network.lm.gradient_checkpointing_enable({"use_reentrant": False})
+            self.network.lm.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
         elif self.trains and self._on_cpu:
             cpu.recompute_cheap_activations(self.network.lm)
         self._place(saved_models.updater(updates, self.network.lm))
-        if reason := self.network.choose_paths(args.max_prompt_tokens + args.max_new_tokens, ranks.device):
-            warn(f"the {name} {reason}, so it takes one stock forward pass per response, which is slower")
+        if notice := self.network.choose_paths(args.max_prompt_tokens + args.max_new_tokens, ranks.device):
+            warn(f"the {name} {notice}, which is slower")
         self._wrapped: nn.Module = self.network
         if make_optimizer:
             self.optimizer = make_optimizer(list(self.trained_weights().values()))
@@ -78,9 +77,10 @@ class Model:
 
     def backward(self, loss: Tensor) -> None:
         """Add one micro-batch's part of the update's loss to the gradient."""
-        self.last_loss = loss * self.ranks.pool_size  # DDP and FSDP2 take the mean over ranks, and these parts add up
-        self.last_loss.backward()
-        self._loss += self.last_loss.detach()
+        loss = loss * self.ranks.pool_size  # DDP and FSDP2 take the mean over ranks, and these parts add up
+        loss.backward()
+        self._loss += loss.detach()
+        self.micro_batch_losses.append(loss)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
         """Clip the gradient (0: leave it), log the update's loss, and return the norm before clipping."""
@@ -90,6 +90,8 @@ class Model:
         self._metrics.count(f"{self.name}/skipped_updates", not norm.isfinite())
         self._loss = 0.0
         self._skipped_in_a_row = 0 if norm.isfinite() else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == 1:
+            warn(f"the {self.name}'s gradient is not finite, so this update is skipped")
         require(
             self._skipped_in_a_row < 5,
             f"the {self.name}'s gradient was not finite in 5 updates in a row; lower the learning rate, or look for "
@@ -99,6 +101,7 @@ class Model:
 
     def zero_grad(self) -> None:
         """Clear the gradient, and free it unless it has a fixed place, as in DDP's buckets."""
+        self.micro_batch_losses.clear()
         self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
     def set_lr(self, lr: float) -> None:
@@ -111,11 +114,14 @@ class Model:
     # What batches, engines and checkpoints call
 
     def own_micro_batches(self, responses: Sequence[packing.Tokens], rows: Tensor) -> list[list[int]]:
-        """This rank's rows for each micro-batch. All ranks get equally many, since FSDP2 communicates in every one."""
+        """This rank's rows for each micro-batch. All ranks get equally many."""
         budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0
         if budget and self._on_cpu and self._budget_is_default:
             budget = cpu.micro_batch_tokens(max((len(response.prompt_ids) for response in responses), default=0))
         copy_cost = 0 if self._on_cpu else 1 / 12  # about the share of a token's activations that keys and values take
+        if self._plan.parallel == "fsdp":
+            rounds = packing.in_lockstep(responses, sorted(rows.tolist()), self.ranks.pool_size, budget, copy_cost)
+            return [parts[self.ranks.pool_rank] for parts in rounds]
         shares = packing.partition(responses, sorted(rows.tolist()), self.ranks.pool_size)
         packed = [packing.pack(responses, share, budget, copy_cost) for share in shares]
         own = packed[self.ranks.pool_rank]
@@ -138,21 +144,25 @@ class Model:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def is_finite(self) -> bool:
-        """Whether this rank's part of the trained weights is."""
-        weights = [local_part(weight) for weight in self.trained_weights().values()] if self.here else []
-        return not weights or bool(torch.stack([weight.sum() for weight in weights]).isfinite().all())
+        """Whether this rank's part of the trained weights is, and the output on a few tokens. All ranks call this."""
+        if not (self.here and self.trains):
+            return True
+        output = self.infer(PackedRow([(torch.arange(2), [torch.arange(2)])], self.ranks.device))
+        sums = [local_part(weight).sum() for weight in self.trained_weights().values()]
+        return bool(torch.stack([output.sum(), *sums]).isfinite().all())
 
-    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def merged_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The weights under their own names, one whole tensor at a time. Adapters are added to a copy of the base."""
         for name, weight in self.network.lm.named_parameters():
             if ".lora_" in name:
                 continue
-            tensor = whole(weight)
-            if adapter := self.adapters.get(name.removesuffix(".base_layer.weight")):
+            adapter = self.adapters.get(name.removesuffix(".base_layer.weight"))
+            tensor = whole(weight if adapter else weight.detach().to(dtype))  # cast first, so that less is gathered
+            if adapter:
                 b, a = (whole(matrix["default"].weight) for matrix in (adapter.lora_B, adapter.lora_A))
                 delta = b @ a
                 tensor = tensor + adapter.scaling["default"] * (delta.T if adapter.fan_in_fan_out else delta)
-            yield name.replace(".base_layer", ""), tensor
+            yield name.replace(".base_layer", ""), tensor.to(dtype)
 
     # Loading
 
@@ -183,20 +193,25 @@ class Model:
         """Copy the weights to the device one decoder layer at a time. FSDP2 shards each before the next is read."""
         network, device, dtype = self.network, self.ranks.device, self._plan.dtype
         layers = [module for module in network.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
-        unplaced = {id(weight): name for name, weight in network.named_parameters()}
+        for path, buffer in list(network.named_buffers(remove_duplicate=False)):
+            _replace(network, path, buffer.to(device))
+        names = {weight: name for name, weight in network.named_parameters()}
+        placed: dict[Tensor, nn.Parameter] = {}
         for module in [*layers, network]:
-            for weight in module.parameters():
-                if not isinstance(weight, DTensor) and id(weight) in unplaced:
-                    weight.data = update(unplaced.pop(id(weight)), weight.data)
+            for path, weight in list(module.named_parameters(remove_duplicate=False)):
+                if weight in names:
+                    tensor = update(names.pop(weight), weight.detach())
                     # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
-                    narrow = not self.trains or (not weight.requires_grad and weight.dtype == dtype)
-                    weight.data = weight.data.to(device, dtype if narrow else torch.float32, copy=True)
+                    narrow = not self.trains or (not weight.requires_grad and tensor.dtype == dtype)
+                    tensor = tensor.to(device, dtype if narrow else torch.float32, copy=True)
+                    placed[weight] = nn.Parameter(tensor, weight.requires_grad)
+                if weight in placed:  # as it is again where weights are tied
+                    _replace(module, path, placed[weight])
             if self._plan.parallel == "fsdp":
+                placed.clear()  # or the whole weights would stay beside their shards
                 precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
                 mesh = dist.init_device_mesh(device.type, (self.ranks.pool_size,))
                 fully_shard(module, mesh=mesh, mp_policy=precision)
-        for buffer in network.buffers():
-            buffer.data = buffer.data.to(device)
 
     def _wrap_in_ddp(self) -> None:
         self._wrapped = DistributedDataParallel(self.network, gradient_as_bucket_view=True, forward_sync_buffers=False)
@@ -206,6 +221,11 @@ class Model:
         for _ in range(2):
             empty = PackedRow([(torch.arange(1), [])], self.ranks.device)
             self._wrapped(empty)[0].sum().backward()
+
+
+def _replace(module: nn.Module, path: str, tensor: Tensor) -> None:
+    owner, _, attribute = path.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
 
 
 def load_policy(setup: Setup, make_optimizer: MakeOptimizer | None) -> Model:
@@ -236,13 +256,11 @@ def offloaded(models: Iterable[Model]) -> Iterator[None]:
             tensors += model.network.parameters()
         if model.trains:
             tensors += [x for state in model.optimizer.state.values() for x in state.values() if x.dim()]
-    parked = []
-    for tensor in tensors:
-        storage = local_part(tensor).untyped_storage()
-        parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
-        storage.resize_(0)
+    parked = [(own, own.untyped_storage().nbytes(), own.to("cpu", copy=True)) for own in map(local_part, tensors)]
+    for own, _, _ in parked:
+        own.untyped_storage().resize_(0)
     yield
     devices.release_cached_memory()
-    for storage, on_host in parked:
-        storage.resize_(on_host.nbytes())
-        storage.copy_(on_host)
+    for own, size, on_host in parked:
+        own.untyped_storage().resize_(size)
+        own.copy_(on_host)

@@ -47,12 +47,18 @@ _PUBLISHED = {
 }
 
 
-def resolve_model(name: str) -> str:
-    """Return the folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder.
+snapshots: dict[str, str] = {}
+"""The folders in the Hub's cache of models that a job of several ranks has fetched."""
 
-    For a run or a checkpoint, it is a folder with the right config and tokenizer, but perhaps other weights.
-    """
+
+def resolve_model(name: str) -> str:
+    """Where to read a model. For a run or a checkpoint, that has its config and tokenizer, but other weights."""
     name = saved_models.trace(name)[0]
+    return snapshots.get(name) or full_name(name)
+
+
+def full_name(name: str) -> str:
+    """The folder or Hub id that `name` means: `Qwen2.5-32B` is `Qwen/Qwen2.5-32B`, unless it is a folder."""
     if name.startswith("~/"):
         return str(Path(name).expanduser())
     if Path(name).is_dir() or "/" in name:

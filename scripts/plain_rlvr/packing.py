@@ -6,6 +6,7 @@ A row of a batch is one response, and the responses of a group share one `prompt
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -114,3 +115,34 @@ def partition(responses: Sequence[Tokens], rows: list[int], ranks: int) -> list[
         if max(loads) <= 1.05 * min(loads):
             break
     return shares
+
+
+def in_lockstep(
+    responses: Sequence[Tokens], rows: list[int], ranks: int, budget: int, copy_cost: float
+) -> list[list[list[int]]]:
+    """Rounds of one micro-batch per rank, for FSDP2, where all ranks wait for the largest micro-batch of each round.
+
+    The rows are partitioned into as few even micro-batches as the budget allows, and those of like size run together.
+    """
+    most = math.ceil(len(rows) / ranks)
+    rounds = min(math.ceil(token_count(responses, rows) / ranks / budget), most) if budget else most
+    while True:
+        shares = partition(responses, rows, max(rounds, 1) * ranks) if rounds < most else [[row] for row in rows]
+        if all(len(pack(responses, share, budget, copy_cost)) <= 1 for share in shares):
+            break
+        rounds += 1 + rounds // 8
+    shares = sorted(filter(None, shares), key=lambda share: -token_count(responses, share)) or [[]]
+    shares += [[]] * (-len(shares) % ranks)
+    return [shares[start : start + ranks] for start in range(0, len(shares), ranks)]
+
+
+def requests_by_engine(prompts: Sequence[Tensor], size: int, max_new_tokens: int, engines: int) -> list[list[int]]:
+    """Which of the `size` responses to each prompt each engine samples.
+
+    A group's responses have like lengths, so the engines take turns. Then each reads every prompt, though, so they
+    take blocks instead where prompts are long beside responses.
+    """
+    rows = np.arange(len(prompts) * size)
+    if 4 * sum(map(len, prompts)) > len(prompts) * max_new_tokens:
+        return [block.tolist() for block in np.array_split(rows, engines)]
+    return [rows[engine::engines].tolist() for engine in range(engines)]

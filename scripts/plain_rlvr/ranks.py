@@ -40,18 +40,24 @@ class Ranks:
         self.pool_rank = self.rank if self.is_actor else self.rank - self.actors
         self.pool_size = self.actors if self.is_actor else critic_ranks
         self.device = devices.select()
-        if (self.world_size > 1 or needs_group) and not dist.is_initialized():
-            timeout = timedelta(seconds=seconds)
-            store = launch.open_store(timeout)
-            dist.init_process_group(
-                dist.get_default_backend_for_device(self.device),
-                store=dist.PrefixStore("actor" if self.is_actor else "critic", store),
-                rank=self.pool_rank,
-                world_size=self.pool_size,
-                timeout=timeout,
-            )
-            _groups["store"] = store
-            _groups["all"] = dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.rank, self.world_size, timeout)
+        self._timeout = timedelta(seconds=seconds)
+        if self.world_size > 1 or needs_group:
+            self.start_group()
+
+    def start_group(self) -> None:
+        """Make the process groups, unless they exist. A lone rank needs them only for FSDP2 or vLLM."""
+        if dist.is_initialized():
+            return
+        store = _groups["store"] = launch.open_store(self._timeout)
+        dist.init_process_group(
+            dist.get_default_backend_for_device(self.device),
+            store=dist.PrefixStore("actor" if self.is_actor else "critic", store),
+            rank=self.pool_rank,
+            world_size=self.pool_size,
+            timeout=self._timeout,
+        )
+        everyone = dist.PrefixStore("all", store)
+        _groups["all"] = dist.ProcessGroupGloo(everyone, self.rank, self.world_size, self._timeout)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up a CPU tensor over all ranks, in place. Where each rank fills its own part of zeros, this gathers."""

@@ -35,7 +35,7 @@ def describe_step(step: int, steps: int, metrics: dict[str, float]) -> str:
 def summary(run: Path) -> str:
     """The first and the last evaluation side by side, with a few answers from each."""
     evaluated = [row for row in read_log(run / "metrics.jsonl") if "time/eval" in row]
-    samples = read_log(run / "eval_samples.jsonl")
+    samples = [row for row in read_log(run / "eval_samples.jsonl") if {"set", "question", "score"} <= row.keys()]
     lines = []
     if len(evaluated) > 1:
         ends = {"before": evaluated[0], "after ": evaluated[-1]}

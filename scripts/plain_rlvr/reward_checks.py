@@ -58,5 +58,5 @@ class RewardMonitor:
                 f"--reward {self._reward} found no answer in {len(unread)} of {len(responses)} responses, of which "
                 f"{sum(response.truncated for response in unread)} were truncated at --max-new-tokens. {expected}\n"
                 f"One response ends: {example[-300:]!r}\n"
-                "Try more --max-new-tokens, another --instruction or model, or a lenient reward such as last-number"
+                "Try more --max-new-tokens, or another --instruction, --reward or --model"
             )

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -101,6 +102,11 @@ class _RewardFile:
 
     def __init__(self, path: Path, function: str, files: dict[str, tuple[Path, bytes]]) -> None:
         sys.path.insert(0, str(path.parent))
+        wants_ours = any(
+            re.search(rb"from score import.*(untimed|main)|score\.untimed", text) for _, text in files.values()
+        )
+        if "score.py" in files and not wants_ours:
+            del sys.modules["score"]
         sys.meta_path.insert(0, finder := _AsAtTheStart(files | {"reward_file.py": files[path.name]}))
         spec = finder.find_spec("reward_file")
         assert spec is not None and spec.loader is not None

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from plain_rlvr import checkpoint, launch, report, run_folder, run_record, saved_models, sealed, settings
+from plain_rlvr import checkpoint, launch, report, run_folder, run_record, saved_models, settings
 from plain_rlvr.console import require, say, warn
 from plain_rlvr.settings import Args
 from plain_rlvr.setup import Setup
@@ -85,10 +85,11 @@ class Run(Setup):
         metrics["time/update"] = metrics["time/step"] - metrics.setdefault("time/sample", 0.0)
         if len(batch) and metrics.get("tokens/sampled"):  # responses from earlier steps say nothing of the sampler
             self._check_gap(sampler, batch, metrics)
+        finite = [model.is_finite() for model in self.models.values()]
         require(
-            all(self.ranks.gather(all(model.is_finite() for model in self.models.values()))),
-            f"the weights are not finite after step {self._step + 1}, so it is not saved. Earlier checkpoints are "
-            "intact; resume with a lower learning rate and --accept-changes",
+            all(self.ranks.gather(all(finite))),
+            f"the weights or their outputs are not finite after step {self._step + 1}, so it is not saved. Earlier "
+            "checkpoints are intact; resume with a lower learning rate and --accept-changes",
         )
         self._step += 1
         shown = sampler.records_to_log(batch)
@@ -151,12 +152,13 @@ class Run(Setup):
             say(report.describe_step(self._step, self.args.steps, metrics))
 
     def _keep_if_best(self, scores: dict[str, float]) -> None:
-        accuracies = {name: value for name, value in scores.items() if "/avg@" in name}
+        accuracies = {name.rpartition("/")[0]: value for name, value in scores.items() if "/avg@" in name}
         notes = {"step": self._step, "accuracy": statistics.mean(accuracies.values()), "sets": accuracies}
-        best = self._path / "best/evaluation.json"
-        before = self.ranks.gather(self._folder and best.exists() and sealed.read_json(best))[0]
-        if not before or before["sets"].keys() != accuracies.keys() or notes["accuracy"] > before["accuracy"]:
-            checkpoint.export_policy(best.parent, self._step, self.models["policy"], self.args, self.task, notes)
+        to_beat = self.ranks.gather(self._folder and self._folder.best_accuracy(list(accuracies), self._step))[0]
+        if notes["accuracy"] > to_beat:
+            checkpoint.export_policy(
+                self._path / "best", self._step, self.models["policy"], self.args, self.task, notes
+            )
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -169,13 +171,13 @@ class Run(Setup):
         except BaseException:
             is_second_ctrl_c = self.interrupted.is_set()
             is_unsaved = self._step not in (0, self._last_attempt)
-            if is_unsaved and not is_second_ctrl_c and self.ranks.all_arrive("leaving", seconds=10):
-                try:
+            try:
+                if is_unsaved and not is_second_ctrl_c and self.ranks.all_arrive("leaving", seconds=10):
                     self.sampling.close()
                     if self._save(prune=False):
                         say(f"Step {self._step} is saved in {self.args.out}; the same command resumes.")
-                except (Exception, SystemExit) as error:  # it must not hide the first one
-                    warn(f"step {self._step} could not be saved ({error})")
+            except (Exception, SystemExit) as error:  # it must not hide the first one
+                warn(f"step {self._step} could not be saved ({error})")
             raise
 
     def _save(self, prune: bool = True) -> bool:

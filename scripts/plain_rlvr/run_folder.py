@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,9 +46,13 @@ class RunFolder:
                 record.config["earlier"] = self._compare(run_record.read_config(self._path), record.config, args)
             for leftover in [*self._path.glob(".*.aside"), *self._path.glob("checkpoints/.*.aside")]:
                 shutil.rmtree(leftover)
+            if (self._path / "best").exists() and (damage := sealed.find_damage(self._path / "best")):
+                warn(f"{self._path / 'best'} is damaged ({damage}), so it is set aside")
+                sealed.set_aside_as_damaged(self._path / "best")
             step = self._newest_good_step()
             is_finished = self._is_finished(step, args.steps)
-            run_record.write(self._path, record)
+            if not is_finished:
+                run_record.write(self._path, record)
         return step, is_finished
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any], args: Any) -> list[dict[str, Any]]:
@@ -85,7 +90,7 @@ class RunFolder:
         model, logged = self._path / "model", [row["step"] for row in read_log(self._path / "metrics.jsonl")]
         exported = sealed.step_of(model)
         if exported is None:  # without its manifest, it may be of any step
-            exported = max(logged, default=0) if model.exists() else 0
+            exported = max(logged, default=0) if model.exists() else sealed.step_of(self._path / "adapter") or 0
         if exported >= steps and (step in (None, exported) or (step or 0) < exported > steps):
             exports = [model, *[self._path / "adapter"] * bool(self._settings["lora_rank"])]
             damaged = {folder: damage for folder in exports if (damage := sealed.find_damage(folder))}
@@ -109,14 +114,14 @@ class RunFolder:
         for name, last in last_kept.items():
             with explaining_write_errors(self._path / name), (self._path / name).open("ab+") as file:
                 file.seek(0)
-                size = 0
+                size = end = 0
                 for number, (line, row) in enumerate(_whole_lines(file), 1):
-                    if row and row["step"] > last:
-                        break
                     if not row and line.strip():
                         warn(f"line {number} of {self._path / name} cannot be read; it stays, and is ignored")
+                    is_kept = row["step"] <= last if row else size == end
                     size += len(line)
-                file.truncate(size)
+                    end = size if is_kept else end
+                file.truncate(end)
         if self._settings["track"]:
             self._tracker = Tracker(self._path, self._settings)
 
@@ -133,6 +138,18 @@ class RunFolder:
         self.append("metrics.jsonl", step, [{name: finite.get(name) for name in sorted(metrics)}])
         if self._tracker:
             self._tracker.log(step, finite)
+
+    def best_accuracy(self, sets: list[str], step: int) -> float:
+        """The accuracy of best/. One that was measured on other sets is kept under another name, and counts as none."""
+        best = self._path / "best"
+        if not best.exists():
+            return -1
+        notes = sealed.read_json(best / "evaluation.json")
+        if set(notes["sets"]) == set(sets):
+            return notes["accuracy"]
+        kept = best.rename(best.with_name(f"best_before_step_{step}_{uuid.uuid4().hex[:6]}"))
+        warn(f"the evaluation sets have changed, so the best policy until now is in {kept}")
+        return -1
 
     def prune(self, keep: int) -> None:
         """Remove all but the newest checkpoints on disk, whichever launch wrote them."""

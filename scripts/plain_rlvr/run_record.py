@@ -20,7 +20,7 @@ _FREE_SETTINGS = """
     eval_data eval_samples eval_top_p eval_every eval_problems
     save_every keep_checkpoints keep_best log_all_responses save_dtype accept_changes track wandb_project plot
     dry_run plan_for engine parallel nproc critic_ranks micro_batch_tokens tensor_parallel vllm_share
-    activation_checkpointing offload max_logprob_gap rank_timeout
+    activation_checkpointing offload max_logprob_gap rank_timeout skip_checks
 """
 _EDITS = "uncommitted.diff"
 
@@ -108,6 +108,19 @@ def write(run: Path, record: Record) -> None:
                 (folder / name).write_bytes(text)
     for name in set(stale) - record.files.keys():
         (current / name).unlink(missing_ok=True)
+
+
+def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
+    """The run's --reward, or its copy in source/ if the file or a module of it has since changed or gone."""
+    name, suffix, function = config["settings"]["reward"].rpartition(".py")
+    path = Path(config["cwd"], Path(name + suffix).expanduser())
+    digests = (
+        [source_code.digest(text) for _, text in source_code.with_imports(path).values()] if path.is_file() else [""]
+    )
+    if not set(digests) <= set(config["source"].values()):
+        path = run / "source" / config["reward_file"]
+        warn(f"--reward {name}{suffix} is not what the run was scored with, so {path} is used")
+    return f"{path}{function}"
 
 
 def command_to_repeat(run: Path, config: dict[str, Any]) -> str:

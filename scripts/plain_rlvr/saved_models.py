@@ -76,13 +76,15 @@ def trace(name: str, role: str = "policy") -> tuple[str, Updates]:
         raise SystemExit(f"error: {checkpoint} is damaged; name another of its run's checkpoints") from None
     if not has_adapters:
         return _architecture(run, stem), [(checkpoint, stem)]
-    is_exported = sealed.step_of(run / "model") == sealed.step_of(checkpoint) and _opens(run / "model")
-    if stem == "policy" and is_exported and sealed.read_json(run / "model/config.json")["dtype"] == "float32":
-        return str(run / "model"), []
     base = progress.get("origins", _origins(run))[stem]
+    has_base = base["identity"] in (None, origin(base["path"])["identity"])
+    is_exported = (
+        stem == "policy" and sealed.step_of(run / "model") == sealed.step_of(checkpoint) and _opens(run / "model")
+    )
+    if is_exported and (not has_base or sealed.read_json(run / "model/config.json")["dtype"] == "float32"):
+        return str(run / "model"), []
     require(
-        base["identity"] in (None, origin(base["path"])["identity"]),
-        f"{checkpoint} holds LoRA adapters for {base['path']} ({base['identity']}), which is gone or has moved on",
+        has_base, f"{checkpoint} has adapters for {base['path']} ({base['identity']}), which is gone or has moved on"
     )
     folder, updates = trace(base["path"], stem)
     return folder, [*updates, (checkpoint, stem)]

@@ -106,6 +106,8 @@ class Args:
     """Stop if sampler and trainer differ by more than this per token, on average: 0.005 in fp32, 0.25 in bf16."""
     rank_timeout: float = 7200
     """Seconds that a rank waits for the others before it ends the job."""
+    skip_checks: bool = False
+    """Start although a check of the driver, the compilers, the disk or host memory fails."""
     dry_run: bool = False
     """Print the settings, the memory plan and the data report, and load no weights."""
     plan_for: str | None = None

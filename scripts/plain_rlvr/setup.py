@@ -1,16 +1,18 @@
 """What a run prepares first: settings, memory plan, task and ranks. A mistake in any is told before weights load."""
 
 import importlib.util
+import math
 import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 import transformers
 from torch import Tensor
 
-from plain_rlvr import cpu, devices, launch, memory_plan, model_files, saved_models, settings
+from plain_rlvr import cpu, devices, hub, launch, machine, memory_plan, model_files, saved_models, settings
 from plain_rlvr.console import is_first_rank, require, say, warn
 from plain_rlvr.memory_terms import measure
 from plain_rlvr.metrics import Metrics
@@ -42,18 +44,21 @@ class Setup:
 
         self.pinned = {name: saved_models.pin(name) for name in filter(None, [args.model, critic])}
         """The step that each named run folder had at the start."""
-        self.plan = _plan(args, reference, critic, critic_ranks)
         if args.dry_run or args.plan_for:
-            _dry_run(args, self.plan)
-        if not self.plan.fits:
-            chosen = args.parallel != "auto" or args.micro_batch_tokens or args.tensor_parallel
-            require(chosen, f"this run does not fit. {self.plan.advice} To try anyway, set --parallel.")
-            warn(f"by the memory plan this run does not fit. {self.plan.advice}")
+            _dry_run(args, _plan(args, reference, critic, critic_ranks))
+        _require_passed(args, [machine.driver()])
+        ranks = launch.world_size(args)
+        require(critic_ranks < ranks, f"--critic-ranks {critic_ranks} of {ranks} leaves the actor none; raise --nproc")
+        self.ranks = Ranks(critic_ranks, args.rank_timeout, needs_group=False)
+        data = [args.data] if isinstance(args.data, str) else list(args.data)
+        with hub.one_rank_first(self.ranks, list(self.pinned), [*data, *(args.eval_data if args.eval_every else ())]):
+            self.plan = _plan(args, reference, critic, critic_ranks)
+            _check_plan(args, self.plan)
+            self.task = Task(args, self.interrupted)
+        if self.plan.engine == "vllm" or self.plan.parallel == "fsdp":
+            self.ranks.start_group()
         for name in self.pinned.values() if is_first_rank() else ():
             saved_models.check_whole(name)
-        self.task = Task(args, self.interrupted)
-        needs_group = self.plan.engine == "vllm" or self.plan.parallel == "fsdp"
-        self.ranks = Ranks(critic_ranks, args.rank_timeout, needs_group)
         is_agreed = all(pinned == self.pinned for pinned in self.ranks.gather(self.pinned))
         require(is_agreed, f"the run in {args.model} saved a step while the ranks started; name one of its checkpoints")
         for name, pinned in self.pinned.items():
@@ -105,6 +110,8 @@ def _plan(args: Args, reference: bool, critic: str | None, critic_ranks: int) ->
         gpus=gpus,
         gpu_gb=gpu_gb,
         engine=_choose_engine(args, on_gpu=bool(gpu_gb)),
+        checkpoints=min(args.keep_checkpoints + 1, math.ceil(args.steps / (args.save_every or args.steps))),
+        export_bytes=(4 if args.save_dtype == "float32" else 2) * (1 + 2 * args.keep_best),
         host_bytes=psutil.virtual_memory().total,
         compute_bytes=2 if args.compute_dtype == "bfloat16" or (args.compute_dtype == "auto" and gpu_gb) else 4,
     )
@@ -112,6 +119,22 @@ def _plan(args: Args, reference: bool, critic: str | None, critic_ranks: int) ->
     if gpu_gb or args.dry_run:
         say(plan.table)
     return plan
+
+
+def _check_plan(args: Args, plan: memory_plan.Plan) -> None:
+    if not plan.fits:
+        chosen = args.parallel != "auto" or args.micro_batch_tokens or args.tensor_parallel
+        require(chosen, f"this run does not fit. {plan.advice} To try anyway, set --parallel.")
+        warn(f"by the memory plan this run does not fit. {plan.advice}")
+    if devices.gpu_count():
+        _require_passed(args, [machine.host_memory(plan.host_bytes), *machine.compilers() * (plan.engine == "vllm")])
+    if args.data and args.out and is_first_rank():
+        _require_passed(args, [machine.disk(Path(args.out), plan.disk_bytes)])
+
+
+def _require_passed(args: Args, checks: list[machine.Check]) -> None:
+    failures = [f"{check.name}: {check.found}; {check.fix}" for check in checks if check.fix]
+    require(args.skip_checks or not failures, f"{'. '.join(failures)}. To start anyway, add --skip-checks")
 
 
 def _choose_engine(args: Args, on_gpu: bool) -> str:
@@ -151,4 +174,6 @@ def _dry_run(args: Args, plan: memory_plan.Plan) -> NoReturn:
             raise
         warn(f"planned without a data report ({error})")  # the machine that plans may lack the data
     require(plan.fits, f"this run does not fit. {plan.advice}")
+    if not args.plan_for:
+        _check_plan(args, plan)
     raise SystemExit(0)

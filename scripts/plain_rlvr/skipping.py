@@ -31,9 +31,9 @@ class Factors:
             self._zeros[tracked.grad_fn] = per_response.cpu() == 0
         return tracked
 
-    def vanishes(self, loss: Tensor | None) -> Tensor:
-        """The responses [B] for which the same computation is 0 whatever the model gives."""
-        return self._vanishes(None if loss is None else loss.grad_fn)
+    def vanishes(self, losses: list[Tensor]) -> Tensor:
+        """The responses [B] for which all these computations are 0 whatever the model gives."""
+        return functools.reduce(operator.and_, [self._vanishes(loss.grad_fn) for loss in losses] or [self._none])
 
     def _vanishes(self, node: Any) -> Tensor:
         if node in self._zeros:

@@ -42,6 +42,12 @@ def with_imports(path: Path) -> Files:
         for module in _imported(name, files[name][1]):
             for found in (f"{module}/__init__.py", f"{module}.py"):
                 there = next((root / found for root in roots if (root / found).is_file()), None)
+                if (
+                    not there
+                    and b"sys.path" in files[name][1]
+                    and (there := next(path.parent.glob(f"*/{found}"), None))
+                ):
+                    found = str(there.relative_to(path.parent))  # in a folder that the file adds to the path
                 if there and found not in files and there != _COMMON and not there.is_relative_to(_PACKAGE):
                     files[found] = there, there.read_bytes()
                     pending.append(found)

@@ -69,7 +69,8 @@ class Task:
         options = {name: getattr(args, name) for name in DATA_SETTINGS}
         if args.instruction is None:
             options["instruction"] = "" if args.chat_template == "none" else self.reward.instruction or ""
-        loaded = problems.load(source, self.tokenizer, flag=flag, template_is_optional=bool(self.train), **options)
+        options["template_is_optional"] = bool(self.train) or getattr(args, "template_is_optional", False)
+        loaded = problems.load(source, self.tokenizer, flag=flag, **options)
         say(loaded.report)
         if unreadable := self.reward.unreadable([problem.answer for problem in loaded.problems]):
             index, reason = next(iter(unreadable.items()))

@@ -56,7 +56,7 @@ class TorchEngine:
 
     def wake(self, policy: Model) -> None:
         """Weights that need no merging, gathering or casting are shared with the policy, not copied."""
-        weights = {name: tensor.to(self._dtype) for name, tensor in policy.merged_weights()}
+        weights = dict(policy.merged_weights(self._dtype))
         self._lm = sampling_model(policy.network.lm, weights, policy.network.shares_prompts)
 
     def sleep(self) -> None:

@@ -1,5 +1,7 @@
 """vLLM in the trainer's process. It samples from the policy's newest weights, and frees the GPU while it sleeps."""
 
+import atexit
+import contextlib
 import itertools
 import os
 import tempfile
@@ -11,23 +13,36 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from plain_rlvr import devices, model_files
+from plain_rlvr import devices, machine, model_files
+from plain_rlvr.console import require
 from plain_rlvr.memory_plan import Plan
 from plain_rlvr.model import Model
 from plain_rlvr.ranks import Sample
 from plain_rlvr.settings import Args
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it is compiled on first use, and its order of summation is not fixed
+}
 
 
 class VllmEngine:
     """Consecutive ranks form one tensor-parallel engine, and must give it the same requests."""
 
     def __init__(self, args: Args, plan: Plan, stop_ids: list[int], interrupted: threading.Event) -> None:
-        for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
+        for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        machine.add_interpreter_to_path()
         import vllm
 
         self._args, self._stop_ids, self._interrupted, self._vllm = args, stop_ids, interrupted, vllm
         options: dict[str, Any] = {"gpu_memory_utilization": args.vllm_share or plan.vllm_share}
+        if os.environ["VLLM_ALLREDUCE_USE_FLASHINFER"] == "0":
+            options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}  # FlashInfer's too
+        allocator = os.getenv("PYTORCH_ALLOC_CONF", "") + os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
+        if "expandable_segments:True" in allocator.replace(" ", ""):  # the custom all-reduce cannot share such memory
+            options["disable_custom_all_reduce"] = True
         if not devices.gpu_count():
             options = {"enforce_eager": True, "kv_cache_memory_bytes": plan.cache_bytes // 8, "block_size": 32}
             options["compilation_config"] = {"custom_ops": ["none"]}
@@ -44,20 +59,22 @@ class VllmEngine:
             dtype=plan.dtype,
             load_format="dummy",  # every wake-up brings all weights
             max_model_len=max_tokens,
-            max_num_seqs=256,
-            max_num_batched_tokens=min(8192, 256 * max_tokens),
+            max_num_seqs=plan.max_sequences,
+            max_num_batched_tokens=min(8192, plan.max_sequences * max_tokens),
             enable_sleep_mode=True,
             enable_prefix_caching=True,
             logprobs_mode="processed_logprobs",
             generation_config="vllm",
             **options,
         )
+        self._dtype, self._is_filled = plan.dtype, False
         self.sleep()
+        atexit.register(self._wake_for_exit)  # after vLLM's own handlers, so that it runs before them
 
     def wake(self, policy: Model) -> None:
         devices.release_cached_memory()
         self._llm.wake_up(tags=["weights"])
-        self._llm.apply_model(lambda model: model.load_weights(policy.merged_weights()))
+        self._llm.apply_model(lambda model: self._fill(model, policy))
         devices.release_cached_memory()
         self._llm.wake_up(tags=["kv_cache"])
 
@@ -74,6 +91,7 @@ class VllmEngine:
                 stop_token_ids=self._stop_ids,
                 seed=seed,
                 logprobs=0,
+                flat_logprobs=True,
                 detokenize=False,
                 output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
             )
@@ -83,10 +101,24 @@ class VllmEngine:
                 break
             for result in engine.step():
                 output = result.outputs[0]
-                logprobs = [top[token].logprob for top, token in zip(output.logprobs, output.token_ids, strict=True)]
+                logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
                 samples[int(result.request_id)] = (np.array(output.token_ids, np.int32), np.array(logprobs, np.float32))
         engine.abort_request([str(index) for index in range(len(prompts)) if index not in samples])
         return [samples[index] for index in sorted(samples)]
+
+    def _fill(self, model: Any, policy: Model) -> None:
+        """Load the policy's weights. The first time, make sure that none of vLLM's keeps its random start."""
+        written = model.load_weights(policy.merged_weights(self._dtype))
+        if not self._is_filled and written is not None:
+            missing = sorted(name for name, x in model.named_parameters() if name not in written and x.numel() > 1)
+            require(not missing, f"vLLM got no weights for {', '.join(missing[:3])}; use --engine torch for this model")
+        self._is_filled = True
+
+    def _wake_for_exit(self) -> None:
+        """At exit vLLM unmaps its memory pools, which a sleeping engine has done already."""
+        with contextlib.suppress(Exception):  # the run is over, so this must not fail it
+            devices.release_cached_memory()
+            self._llm.wake_up()
 
     def _engine_interrupted(self) -> bool:
         """The ranks of one engine have to stop in the same turn."""

@@ -14,10 +14,14 @@ from plain_rlvr.data.files import Row, parse_json
 Prompt = str | list[dict[str, str]]
 Answer = str | dict[str, Any] | None
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
-_ANSWER_LINE = re.compile(
-    r"^\W*(?:the )?(?:final )?answer(?: is)?[ *]*:[ *]*(\S.*?)[ *.]*\Z", re.IGNORECASE | re.MULTILINE
-)
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}  # ShareGPT's
+_ANSWER_LINE = re.compile(r"(?s:.*)\banswer(?: is\b[ *]*:?|[ *]*:)[ *]*(\S.*?)[ *.]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ def as_prompt(value: Any) -> Prompt:
     for message in value:
         try:
             if "role" not in message:
-                message = {"role": _ROLES.get(message["from"], message["from"]), "content": message.get("value")}
+                message = {
+                    "role": _ROLES.get(message["from"].lower(), message["from"]),
+                    "content": message.get("value"),
+                }
             role, content = message["role"].strip().lower(), message.get("content") or ""
             content = _checked(content if isinstance(content, str) else _join_parts(content))
         except (KeyError, TypeError, AttributeError):
@@ -144,14 +151,14 @@ def _checked(text: str) -> str:
 
 
 def _final_answer(solution: str) -> str:
-    """Return what a worked solution's last \\boxed{} holds, or its closing `Answer:` line, or else all of it."""
-    _, box, rest = solution.rpartition("\\boxed{")
+    """Return a worked solution's last box, or its closing "Answer: x" or "answer is x", or else all of it."""
+    _, box, rest = solution.replace("\\fbox{", "\\boxed{").rpartition("\\boxed{")
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return rest[: brace.start()].strip()
-    line = _ANSWER_LINE.search(solution[-300:])
+    line = _ANSWER_LINE.fullmatch(solution[-300:])
     return line[1] if line else solution
 
 

@@ -4,48 +4,52 @@ import re
 import string
 from typing import Any
 
-from plain_rlvr.data.cells import Answer, as_text, from_text
+from plain_rlvr.data.cells import as_text, from_text
 
+Options = dict[str, Any]
+"""Each option's cell, by its label."""
 _LABEL = re.compile(r"\(?([A-Z])\s?[.):]\s*(.*)", re.DOTALL)
 
 
-def add_choices(question: str, answer: Answer, written_answer: Any, cell: Any) -> tuple[str, Answer]:
-    """Add the options of a cell to a question that does not show them yet. Raises ValueError if they are ambiguous."""
+def read_options(cell: Any) -> Options:
+    """The options in a list or dict, which get letters if they have no labels. Empty if it holds something else."""
     options = from_text(cell)
-    if not isinstance(options, list | dict):
-        return (question if as_text(cell) in question else f"{question}\n{as_text(cell)}"), answer
-    labelled = _labelled(options)
-    if not all(re.search(rf"\b{re.escape(label)}\W{{1,4}}{re.escape(text)}", question) for label, text in labelled):
-        question = "\n".join([question, *(f"{label}. {text}" for label, text in labelled)])
-    return question, _label_of(answer, isinstance(written_answer, int), labelled) if labelled else answer
+    if isinstance(options, dict) and all(isinstance(options.get(key), list) for key in ("label", "text")):
+        options = dict(zip(options["label"], options["text"], strict=True))
+    elif isinstance(options, list) and all(isinstance(x, dict) and {"label", "text"} <= x.keys() for x in options):
+        options = {option["label"]: option["text"] for option in options}
+    elif isinstance(options, list) and len(options) <= len(string.ascii_uppercase):
+        own = {match[1]: match[2] for option in options if (match := _LABEL.fullmatch(as_text(option)))}
+        options = dict(zip(string.ascii_uppercase, options, strict=False))
+        options = own if list(own) == list(options) else options
+    if not isinstance(options, dict) or any(len(str(label)) != 1 for label in options):
+        return {}
+    return {str(label): option for label, option in options.items()}
 
 
-def _labelled(options: list | dict) -> list[tuple[str, str]]:
-    """Each option's label and text. Options without a label of their own get letters."""
-    if isinstance(options, dict) and {"label", "text"} <= options.keys():
-        pairs = list(zip(options["label"], options["text"], strict=True))
-    elif isinstance(options, dict):
-        pairs = [(label, text) for label, text in options.items() if text is not None]
-    elif all(isinstance(option, dict) and {"label", "text"} <= option.keys() for option in options):
-        pairs = [(option["label"], option["text"]) for option in options]
-    elif len(options) > len(string.ascii_uppercase):
-        raise ValueError(f"there are {len(options)} choices, too many for letters; use --prompt-template")
-    else:
-        pairs = list(zip(string.ascii_uppercase, options, strict=False))
-        own = [(match[1], match[2]) for _, option in pairs if (match := _LABEL.fullmatch(as_text(option)))]
-        pairs = own if [label for label, _ in own] == [label for label, _ in pairs] else pairs
-    return [(as_text(label), as_text(text)) for label, text in pairs]
+def add_options(question: str, options: Options) -> str:
+    """Add the options that are not empty to a question that does not show them yet."""
+    texts = {label: as_text(option) for label, option in options.items() if as_text(option)}
+    if all(re.search(rf"\b{re.escape(label)}\W{{1,4}}{re.escape(text)}", question) for label, text in texts.items()):
+        return question
+    return "\n".join([question, *(f"{label}. {text}" for label, text in texts.items())])
 
 
-def _label_of(answer: Answer, is_integer: bool, labelled: list[tuple[str, str]]) -> Answer:
-    """An answer may be a label, an index from 0 or an option's text. A JSON integer is an index where it can be."""
-    labels = [label for label, _ in labelled]
-    if not isinstance(answer, str) or answer in labels:
-        return answer
-    by_text = [label for label, text in labelled if text == answer][:1]
-    by_index = labels[int(answer) : int(answer) + 1] if answer.isdecimal() else []
-    if by_text and by_index and by_text != by_index and not is_integer:
+def label_of(answer: str, written: Any, options: Options) -> tuple[str, bool]:
+    """The label that an answer means, and whether it was an index from 0. Raises ValueError if that is not clear.
+
+    An answer may also be a label or an option. A JSON number is an index if the options are text, else an option.
+    """
+    if not answer or answer in options:
+        return answer, False
+    by_text = [label for label, option in options.items() if as_text(option) == answer][:1]
+    if not (number := re.fullmatch(r"(-?\d+)(?:\.0)?", answer)):
+        return (by_text or [answer])[0], False
+    are_numbers = any(isinstance(option, int | float) for option in options.values())
+    index = int(number[1])
+    by_index = [] if are_numbers or index < 0 else list(options)[index : index + 1]
+    if by_text and by_index and by_text != by_index and isinstance(written, str):
         raise ValueError(f"the answer {answer} may be an index or the text of a choice; write the choice's letter")
-    if answer.isdecimal() and not by_text and not by_index:
-        raise ValueError(f"the answer {answer} is no index from 0 of {len(labels)} choices; write the choice's letter")
-    return (by_index or by_text or [answer])[0]
+    if not by_text and not by_index and index != -1:  # -1 marks a row without a label
+        raise ValueError(f"the answer {answer} is no choice, and no index from 0 of one; write the choice's letter")
+    return (by_index or by_text or [""])[0], bool(by_index)

@@ -33,10 +33,13 @@ class Columns:
     tools: str | None
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
-    choices: list[str] = field(default_factory=list)
-    """One column with all the options, or a column for each."""
+    choices: str | None = None
+    lettered: dict[str, str] = field(default_factory=dict)
+    """Columns that may each hold one option, by its letter."""
     has_parts: bool = False
-    """Whether any of the last three adds to the question."""
+    """Whether any of the last four may add to the question."""
+    script: str | None = None
+    """A column that may hold a script of asserts."""
 
 
 def match_columns(
@@ -46,28 +49,33 @@ def match_columns(
     answer, code = _answer_columns(names, answer_key, empty)
     if prompt_key:
         prompt = _paths(names, [prompt_key])
-    elif code:
+    elif _has_tests(code):
         # In MBPP, `instruction` is the prompt with the function's name added.
         prompt = _paths(names, ["instruction", *_PROMPT_NAMES, *_VAGUE_PROMPT_NAMES])
     else:
         prompt = _paths(names, _PROMPT_NAMES) or _paths(names, [*_VAGUE_PROMPT_NAMES, "conversations"], limit=1)
     columns = Columns(prompt, answer, code, tools=next((name for name in names if fold(name) == "tools"), None))
-    if not prompt_is_named:
+    columns.script = code.get("test") if not _has_tests(code) else None
+    if not prompt_is_named and "prepared" not in names:  # prepare.py marks the rows that it has completed
         others = {fold(name): name for name in names if name not in prompt and name not in answer}
         columns.before = [name for folded, name in others.items() if folded in _STORY_NAMES]
         columns.after = [others["input"]] if "input" in others and [*map(fold, prompt)] == ["instruction"] else []
-        lettered = {match[1]: name for folded, name in others.items() if (match := _ONE_CHOICE.fullmatch(folded))}
-        if len(lettered) > 2 and "abcdefghij".startswith("".join(sorted(lettered))):
-            columns.choices = [lettered[letter] for letter in sorted(lettered)]
-        columns.choices = [name for folded, name in others.items() if folded in _CHOICES_NAMES][:1] or columns.choices
-        columns.has_parts = bool(columns.before or columns.after or columns.choices)
+        columns.choices = next((name for folded, name in others.items() if folded in _CHOICES_NAMES), None)
+        lettered = {match[1].upper(): name for key, name in others.items() if (match := _ONE_CHOICE.fullmatch(key))}
+        if len(lettered) > 2 and "ABCDEFGHIJ".startswith("".join(sorted(lettered))):
+            columns.lettered = dict(sorted(lettered.items()))
+        columns.has_parts = bool(columns.before or columns.after or columns.choices or columns.lettered)
     return columns
+
+
+def _has_tests(code: dict[str, str]) -> bool:
+    return "test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()
 
 
 def _answer_columns(names: Sequence[str], key: str | None, empty: set[str]) -> tuple[dict, dict[str, str]]:
     """The paths that may hold the answer, and the columns of code tests if there are any."""
     code = {wanted: name for wanted in _CODE_NAMES for name in names if fold(name) == fold(wanted)}
-    has_tests = "test_list" in code or "input_output" in code or {"test", "entry_point"} <= code.keys()
+    has_tests = _has_tests(code)
     if key == "none":
         return {}, {}
     if key:
@@ -75,10 +83,8 @@ def _answer_columns(names: Sequence[str], key: str | None, empty: set[str]) -> t
     answer = _paths(names, _ANSWER_NAMES)
     if has_tests:
         return answer, code
-    if not answer and "test" in code and not _paths(names, _SHORT_ANSWER_NAMES):  # a script of asserts
-        return {}, code
     if not answer:
-        return _paths(names, _VAGUE_ANSWER_NAMES + _LAST_RESORT_ANSWER_NAMES, limit=1), {}
+        return _paths(names, _VAGUE_ANSWER_NAMES + _LAST_RESORT_ANSWER_NAMES, limit=1), code if "test" in code else {}
     return answer | (_paths(names, _SHORT_ANSWER_NAMES, limit=1) if empty.issuperset(answer) else {}), {}
 
 

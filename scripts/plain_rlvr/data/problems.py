@@ -113,7 +113,7 @@ def _parse(
         tally.rows += 1
         try:
             problem = reader.read(place, row)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             source.fail(f"{place}: {error}", "fix it, or name other columns with --prompt-key and --answer-key")
         if problem:
             yield place, problem

@@ -14,6 +14,7 @@ from plain_rlvr.data.templates import read_template
 THINKING_TAGS = {"<think>": "<think>", "</think>": "</think>", "[THINK]": "<think>", "[/THINK]": "</think>"}
 """Each model's spelling, and the one that rewards see."""
 _MARK = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from finding that token.
+_BREAK = "\ufdd1"  # likewise for other added tokens, which stay text only if they are tokenised in two parts
 
 
 def chat_format(template: str, kwargs: str, continues: bool) -> ChatFormat:
@@ -44,7 +45,7 @@ def render(problem: Problem, tokenizer: Any) -> str:
     if len(messages) == 1 and (chat.template == "none" or is_templated(messages[0]["content"], tokenizer, chat)):
         return messages[0]["content"]
     if tokenizer is not None and chat.template != "none":
-        messages = [{**message, "content": _mark_special_tokens(message, tokenizer)} for message in messages]
+        messages = [{**message, "content": _mark_control_tokens(message, tokenizer, chat)} for message in messages]
     continues = messages[-1]["role"] == "assistant" and chat.continues
     if _has_template(tokenizer, chat):
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
@@ -116,16 +117,28 @@ def _token_ids(problem: Problem, tokenizer: Any, limit: int) -> list[int]:
 def _tokenise(text: str, tokenizer: Any) -> list[int]:
     """Special tokens become their ids, but those that bear the mark are spelled out as ordinary text."""
     pieces = _special_tokens(tokenizer).split(text) if _MARK in text else [text]
+    pieces = [part for piece in pieces for part in piece.split(_BREAK)]
     plain = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     return [token for piece in pieces for token in plain(piece.replace(_MARK, ""), split_special_tokens=_MARK in piece)]
 
 
-def _mark_special_tokens(message: dict[str, str], tokenizer: Any) -> str:
+def _mark_control_tokens(message: dict[str, str], tokenizer: Any, chat: ChatFormat) -> str:
     """Only the model's own turns may hold special tokens, and only its thinking tags."""
     kept = THINKING_TAGS if message["role"] == "assistant" else ()
     pieces = _special_tokens(tokenizer).split(message["content"])
     pieces[1::2] = [token if token in kept else _marked(token) for token in pieces[1::2]]
-    return "".join(pieces)
+    text = "".join(pieces)
+    for token in _plain_turn_tokens(tokenizer, chat):
+        text = text.replace(token, token[0] + _BREAK + token[1:])
+    return text
+
+
+@functools.lru_cache(maxsize=8)
+def _plain_turn_tokens(tokenizer: Any, chat: ChatFormat) -> list[str]:
+    """Added tokens that the template builds turns from, although they are not marked as special."""
+    dialogue = _sample_dialogue(["user", "assistant", "user"], tokenizer, chat)
+    added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.special]
+    return [token for token in added if token in dialogue and token[0] in "<[" and token not in THINKING_TAGS]
 
 
 def _marked(token: str) -> str:

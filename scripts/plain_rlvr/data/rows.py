@@ -18,7 +18,7 @@ from plain_rlvr.data.cells import (
     from_text,
     to_json_types,
 )
-from plain_rlvr.data.choices import add_choices
+from plain_rlvr.data.choices import add_options, label_of, read_options
 from plain_rlvr.data.code_rows import code_problem
 from plain_rlvr.data.columns import Columns, first_filled, match_columns
 from plain_rlvr.data.files import Row
@@ -57,10 +57,10 @@ class RowReader:
             prompt_column, value = "--prompt-template", options.template.render(row)
         answer_column, reference = first_filled(row, columns.answer)
         prompt, answer = as_prompt(value), as_answer(reference, answer_column)
-        if not answer and columns.code:
+        if columns.code and ("assert" in str(row[columns.script]) if columns.script else not answer):
             prompt, answer, answer_column = code_problem(prompt, value, row, columns.code)
         elif columns.has_parts and isinstance(prompt, str) and prompt:
-            prompt, answer = self._add_parts(prompt, answer, reference, row, columns)
+            prompt, answer = self._add_parts(place, prompt, answer, reference, row, columns)
         if isinstance(prompt, str) and prompt:
             prompt = self._finish_question(prompt, value)
         elif prompt and as_messages(prompt)[-1]["role"] == "assistant" and not options.chat.continues:
@@ -75,10 +75,12 @@ class RowReader:
         if not prompt or not (answer or options.answer_key == "none"):
             tally.add("no answer" if prompt else "no prompt", place)
             return None
+        tools = _as_tools(row[columns.tools]) if columns.tools else None
+        if tools:
+            tally.columns_used["prompt"][str(columns.tools)] = None
         if tally.rows <= _CLOSELY_READ_ROWS or (unseen and any(map(row.get, unseen))):
             self._note_unused(row, columns, prompt, prompt_column, answer_column)
             unseen[:] = [name for name in unseen if not row[name]]
-        tools = _as_tools(row[columns.tools]) if columns.tools else None
         return Problem(
             self._with_system(prompt) if options.system_prompt else prompt, answer or None, row, options.chat, tools
         )
@@ -90,17 +92,30 @@ class RowReader:
         is_named = bool(options.prompt_key or options.template)
         return match_columns(names, options.prompt_key, options.answer_key, is_named, self._empty_columns), list(names)
 
-    def _add_parts(self, question: str, answer: Any, reference: Any, row: Row, columns: Columns) -> tuple[str, Any]:
+    def _add_parts(
+        self, place: str, question: str, answer: Any, written: Any, row: Row, columns: Columns
+    ) -> tuple[str, Any]:
         """Put the story before the question, and its input and choices after it, unless it holds them already."""
         used = self._tally.columns_used["prompt"]
         for name in columns.before + columns.after:
-            if isinstance(row[name], str) and (text := as_text(row[name])) not in question:
+            if isinstance(row[name], str | int | float) and (text := as_text(row[name])) not in question:
                 question = f"{text}\n{question}" if name in columns.before else f"{question}\n{text}"
                 used[name] = None
-        if choices := {name: row[name] for name in columns.choices if row[name] not in (None, "", [])}:
-            cell = list(choices.values()) if len(columns.choices) > 1 else row[columns.choices[0]]
-            question, answer = add_choices(question, answer, reference, cell)
-            used.update(dict.fromkeys(choices))
+        names, cell = ([columns.choices], row[columns.choices]) if columns.choices else ([], None)
+        options = read_options(cell)
+        if not options and isinstance(from_text(cell), str) and as_text(cell) not in question:
+            question, used[names[0]] = f"{question}\n{as_text(cell)}", None
+        # Columns such as a, b and c may be a sum's operands. They are options if the answer, not a number, names one.
+        if not cell and columns.lettered and isinstance(answer, str) and not re.fullmatch(r"-?[\d.]+", answer):
+            options = {letter: row[name] for letter, name in columns.lettered.items()}
+            names = list(columns.lettered.values())
+            options = options if label_of(answer, written, options)[0] in options else {}
+        if options:
+            used.update(dict.fromkeys(names))
+            question = add_options(question, options)
+            answer, is_index = label_of(answer, written, options) if isinstance(answer, str) else (answer, False)
+            if is_index:
+                self._tally.add("index", place)
         return question, answer
 
     def _finish_question(self, question: str, written: Any) -> str:
@@ -120,29 +135,34 @@ class RowReader:
     def _note_unused(self, row: Row, columns: Columns, prompt: Prompt, prompt_column: str, answer_column: str) -> None:
         """Record each text of the row that is in neither prompt nor answer, with a template that would add it."""
         template, shown = self._options.template, "\n".join(message["content"] for message in as_messages(prompt))
-        used = [prompt_column, answer_column, columns.tools, *columns.code.values(), *columns.choices]
+        used = [*self._tally.columns_used["prompt"], answer_column, "prepared"]
+        used += columns.code.values() if answer_column in columns.code.values() else []
         for path, value in _texts(row, [], used):
             name, text = ".".join(path), as_text(value)
             if name in self._tally.unused or text in shown or (template and template.uses(path)):
+                continue
+            if re.fullmatch(r"-?[\d.]+|true|false", text):
+                self._tally.unused_numbers[name] = None
                 continue
             inner = [] if isinstance(prompt, str) else ["-1", "content"]
             question = template.text if template else placeholder(columns.prompt[prompt_column] + inner)
             self._tally.unused[name] = text, f"{placeholder(path)} {question}"
 
 
-def _texts(value: Any, path: list[str], used: list[str | None]) -> Iterator[tuple[list[str], Any]]:
-    """The paths in a row, apart from the used ones, that lead to a list or to text that is more than a number."""
+def _texts(value: Any, path: list[str], used: list[str]) -> Iterator[tuple[list[str], Any]]:
+    """The paths in a row, apart from the used ones, that lead to a value."""
     if path and ".".join(path) in used:
         return
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _texts(item, [*path, str(key)], used)
-    elif (isinstance(value, list) and value) or (isinstance(value, str) and not re.fullmatch(r"\s*-?[\d.]*\s*", value)):
+    elif value not in (None, "", []) and not isinstance(value, bytes):
         yield path, value
 
 
 def _as_tools(cell: Any) -> list[dict[str, Any]] | None:
     """Function schemas for the chat template. Any other column called `tools` is left alone."""
     tools = from_text(cell)
+    tools = [tools] if isinstance(tools, dict) and {"function", "parameters"} & tools.keys() else tools
     is_schemas = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
     return to_json_types(tools) if is_schemas else None

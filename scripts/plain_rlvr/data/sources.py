@@ -34,6 +34,10 @@ def short_names(sources: Sequence[str]) -> dict[str, str]:
     return {source: next((name for name in names if uses[name] == 1), names[0]) for source, names in options.items()}
 
 
+def is_on_hub(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not _DATA_SUFFIX.search(name) and not Path(name.partition(":")[0]).exists()
+
+
 def read(source: Source) -> Rows:
     """Yield the rows of a file, a folder, a Hub data set or the built-in word problems, in order."""
     path = Path(source.name).expanduser()

@@ -16,6 +16,7 @@ _FINDINGS = {
     "cut": "prompts over --max-prompt-tokens {limit}, cut from the left: {}",
     "conflict": "prompts repeated with a different answer, kept with each answer: {}",
     "reply": "final assistant messages, removed: {}; --continue-final-message keeps them as the response's start",
+    "index": "answers read as the index of a choice, counted from 0: {}",
     "templated": "prompts that are already templated, used as they are: {}",
     "dialogue": "warning: prompts that hold a whole dialogue, wrapped in one more: {}; see --chat-template none",
     "worked": "warning: answers that are a whole worked solution: {}; name the final answer with --answer-key",
@@ -33,6 +34,7 @@ class Tally:
     columns_used: dict[str, dict[str, None]] = field(default_factory=lambda: {"prompt": {}, "answer": {}})
     unused: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each column of unused text, an example and a template that would use it."""
+    unused_numbers: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     first_places: dict[str, list[str]] = field(default_factory=lambda: {finding: [] for finding in _FINDINGS})
 
@@ -51,6 +53,8 @@ class Tally:
         lines += [*list(dict.fromkeys(source.notes))[:8], *self._findings(limit)]
         for name, (example, template) in self.unused.items():
             lines.append(f"unused column {name}, as in {example[:30]!r}; to add it: {as_flag(template)}")
+        if numbers := [name for name in self.unused_numbers if name not in self.unused]:
+            lines.append(f"unused numbers, which --prompt-template can add too: {', '.join(numbers)}")
         return "\n  ".join(lines)
 
     def refuse(self, source: Source, limit: int, prompt_key: str | None, answer_key: str | None) -> NoReturn:
