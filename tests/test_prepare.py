@@ -176,8 +176,7 @@ def test_the_fingerprint_follows_the_problems_and_not_the_file(load):
     assert clean not in [data.fingerprint for data in changed]
 
 
-def test_a_large_set_reads_back_from_its_temporary_file(load, monkeypatch):
-    monkeypatch.setattr("plain_rlvr.data.problems._MEMORY_BYTES", 500)
+def test_a_large_set_reads_back_from_its_temporary_file(load):
     problems = load([{"question": f"Q{n}", "answer": n} for n in range(300)]).problems
     assert [problem.answer for problem in problems] == [str(n) for n in range(300)]
     assert [problem.prompt for problem in (problems[-1], *problems[5:7])] == ["Q299", "Q5", "Q6"]

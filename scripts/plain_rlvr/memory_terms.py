@@ -204,6 +204,8 @@ def _training_terms(job: Job, layout: Layout) -> Terms:
     if job.critic and not job.critic_ranks:
         passes.append(_pass_terms(job, layout, job.critic))
     terms = resident_terms(job, layout) | max(passes, key=total)
+    if job.critic and job.gpus == 1:  # without DDP's buckets, a model has gradients only during its own update
+        terms["critic gradients"] = max(0, terms["critic gradients"] - terms["policy gradients"])
     if job.engine == "vllm":
         terms["sleeping vLLM"] = _SLEEPING_VLLM_BYTES
     return terms

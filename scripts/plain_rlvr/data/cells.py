@@ -76,26 +76,28 @@ def as_prompt(value: Any) -> Prompt:
     """Return a cell as a question or as chat messages; empty if there is none."""
     if isinstance(value, str) and value.startswith("[") and ("role" in value or "from" in value):
         value = from_text(value)
-    if isinstance(value, dict):
-        value = [value]
     if not isinstance(value, list):
-        return as_text(value)
+        return as_prompt([value]) if isinstance(value, dict) else as_text(value)
     messages = []
     has_text = False
     for message in value:
-        try:
-            if "role" not in message:
-                message = {
-                    "role": _ROLES.get(message["from"].lower(), message["from"]),
-                    "content": message.get("value"),
-                }
-            role, content = message["role"].strip().lower(), message.get("content") or ""
-            content = _checked(content if isinstance(content, str) else _join_parts(content))
-        except (KeyError, TypeError, AttributeError):
-            raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text}') from None
-        messages.append({**message, "role": role, "content": content})
-        has_text = has_text or (role != "system" and bool(content.strip()))
+        message = _as_message(message)
+        messages.append(message)
+        has_text = has_text or (message["role"] != "system" and message["content"].strip() != "")
     return messages if has_text else ""
+
+
+def _as_message(message: Any) -> dict[str, str]:
+    try:
+        if message.get("role") == "user" and isinstance(text := message.get("content"), str) and text.isascii():
+            return message  # most need none of the rest
+        if "role" not in message:
+            message = {"role": _ROLES.get(message["from"].lower(), message["from"]), "content": message.get("value")}
+        content = message.get("content") or ""
+        content = _checked(content if isinstance(content, str) else _join_parts(content))
+        return {**message, "role": message["role"].strip().lower(), "content": content}
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError('the prompt is neither text nor a list of {"role": ..., "content": text}') from None
 
 
 def _join_parts(parts: list[Any]) -> str:

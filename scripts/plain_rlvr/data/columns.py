@@ -111,7 +111,7 @@ def if_present(key: str | None, rows: list[tuple[str, Row]]) -> str | None:
 def first_filled(row: Row, paths: dict[str, list[str]]) -> tuple[str, Any]:
     """Return the dotted name and value of the first path that leads to something."""
     for name, path in paths.items():
-        value = _follow(row, path)
+        value = row[path[0]] if len(path) == 1 else _follow(row, path)
         if value is not None and value != "":
             return name, value
     return "", None

@@ -21,11 +21,9 @@ from plain_rlvr.data.rows import Options, RowReader
 from plain_rlvr.data.tally import Tally
 from plain_rlvr.data.templates import PromptTemplate
 
-_MEMORY_BYTES = 128_000_000
 _SPREADSHEET_DAMAGE = re.compile(
     r"-?(?!\d{1,3},\d{3}$)[\d.]+,\d+|-?0,\d+|\d\.\d+E\+\d\d|\d\d?-[A-Z][a-z]{2}|#[A-Z/0]+[!?]|#N/A"
 )
-_TURN_OF_THE_MODEL = re.compile(r"A(?:ssistant|SSISTANT):|### Response|\|>assistant")
 
 
 @dataclass
@@ -91,6 +89,7 @@ def load(
         if not tally.kept and not (problems and tally.counts["repeated"] == tally.rows > 0):
             tally.refuse(origin, max_prompt_tokens, prompt_key, answer_key)
         reports.append(tally.report(origin, max_prompt_tokens))
+    problems.flush()
     short = list(names.values())
     return Problems("+".join(short), problems, "\n".join(reports), fingerprint.hexdigest()[:16], short)
 
@@ -132,13 +131,19 @@ def _note_oddities(problem: Problem, place: str, markers: tuple[str, ...], tally
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     if text.lstrip().startswith(markers) and (isinstance(prompt, str) or len(prompt) == 1):
         tally.add("templated", place)
-    elif _TURN_OF_THE_MODEL.search(text) and problem.chat.template != "none":
+    elif _has_turn_of_the_model(text) and problem.chat.template != "none":
         tally.add("dialogue", place)
     if isinstance(answer, str) and not answer.isalnum():
         if _SPREADSHEET_DAMAGE.fullmatch(answer):
             tally.add("suspect", f"{place}: {answer}", shown=3)
         elif len(re.findall(r"\b[a-z]{3,} ", answer)) > 5:
             tally.add("worked", f"{place}, column {', '.join(tally.columns_used['answer'])}")
+
+
+def _has_turn_of_the_model(text: str) -> bool:
+    """Whether a prompt ends by opening the model's turn. A regular expression would take a tenth of a load's time."""
+    end = text[-300:]
+    return "Assistant:" in end or "ASSISTANT:" in end or "### Response" in end or "|>assistant" in end
 
 
 class _Distinct:
@@ -168,7 +173,9 @@ class _Distinct:
 def short_key(value: Prompt | Answer) -> bytes:
     """Return a short stand-in for a prompt or answer: its hash, unless it is shorter than that itself."""
     if isinstance(value, list):
-        value = "".join([f"\0{message['role']}\0{message['content']}" for message in value])
+        messages, value = value, ""
+        for message in messages:
+            value += f"\0{message['role']}\0{message['content']}"
     elif isinstance(value, dict):
         value = json.dumps(value, sort_keys=True)
     text = (value or "").encode()
@@ -176,29 +183,37 @@ def short_key(value: Prompt | Answer) -> bytes:
 
 
 class _StoredProblems(Sequence[Problem]):
-    """A list of problems held as bytes, which move to a temporary file when large. As dicts they take 2 kB each."""
+    """A list of problems in a temporary file. As dicts in memory they would take 2 kB each."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
-        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = array.array("q", [0])
+        self._unwritten: list[bytes] = []
         weakref.finalize(self, self._file.close)
 
     def append(self, problem: Problem, source: str) -> None:
-        """Add a problem. All are added before any is read."""
+        """Add a problem. All are added, and then flushed, before any is read."""
         parts = [problem.prompt, problem.answer, problem.row, problem.tools, source]
         try:
             packed = marshal.dumps(parts)
         except ValueError:  # Converting is slow, so only rows with other than built-in types pay for it here.
             packed = marshal.dumps(to_json_types(parts))
+        self._unwritten.append(packed)
+        self._offsets.append(self._offsets[-1] + len(packed))
+        if len(self._unwritten) == 256:
+            self.flush()
+
+    def flush(self) -> None:
         try:
-            self._file.write(packed)
+            self._file.write(b"".join(self._unwritten))
+            self._file.flush()
         except OSError as error:
             raise SystemExit(
                 f"error: cannot hold the problems in {tempfile.gettempdir()} ({error.strerror}); "
                 "set TMPDIR to a folder with more room"
             ) from None
-        self._offsets.append(self._offsets[-1] + len(packed))
+        self._unwritten.clear()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -94,7 +94,8 @@ def length_check(tokenizer: Any, limit: int, chat: ChatFormat) -> Callable[[Prob
         roles, size = [], limit if problem.tools else 0
         for message in as_messages(problem.prompt):
             roles.append(message["role"])
-            size += len(message["content"].encode()) if len(message) == 2 else limit  # as with tool calls
+            text = message["content"]
+            size += limit if len(message) > 2 else len(text if text.isascii() else text.encode())  # > 2: tool calls
         return size + template_tokens(*roles) > limit and len(_token_ids(problem, tokenizer, limit)) > limit
 
     return is_long if tokenizer is not None else lambda problem: False

@@ -63,16 +63,15 @@ class RowReader:
             prompt, answer = self._add_parts(place, prompt, answer, reference, row, columns)
         if isinstance(prompt, str) and prompt:
             prompt = self._finish_question(prompt, value)
-        elif prompt and as_messages(prompt)[-1]["role"] == "assistant" and not options.chat.continues:
+        elif prompt and isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not options.chat.continues:
             prompt = prompt[:-1]  # in fine-tuning data this is the worked solution, which would give the answer away
             tally.add("reply", place)
-        if options.answer_key == "none":
-            answer_column = "nowhere"
+        has_answer = answer or options.answer_key == "none"
         if prompt:
             tally.columns_used["prompt"][prompt_column] = None
-        if answer or options.answer_key == "none":
-            tally.columns_used["answer"][answer_column] = None
-        if not prompt or not (answer or options.answer_key == "none"):
+        if has_answer:
+            tally.columns_used["answer"][answer_column or "nowhere"] = None
+        if not prompt or not has_answer:
             tally.add("no answer" if prompt else "no prompt", place)
             return None
         tools = _as_tools(row[columns.tools]) if columns.tools else None
