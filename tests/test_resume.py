@@ -226,7 +226,7 @@ def test_a_crash_saves_only_weights_that_belong_to_a_step(tmp_path, unbroken, ca
     assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
 
 
-@pytest.mark.parametrize("rate", [float("inf"), 1e30], ids=["weights", "outputs"])
+@pytest.mark.parametrize("rate", [float("inf"), 1e12], ids=["weights", "outputs"])
 def test_a_diverged_run_keeps_its_checkpoints_and_exports_nothing(tmp_path, rate):
     set_lr, rates = common.Model.set_lr, iter([1e-3, 1e-3, rate])
     with (
