@@ -49,6 +49,8 @@ RESUMED = {"dapo": "--lora-rank 2", "vapo": "--critic-warmup-steps 2 --kl-coef 0
 def fits(layout, script, job=""):
     if layout == "split FSDP2" and job.endswith(tuple(tiny.MODES)):
         return False  # each of its two parts has had every mode
+    if layout == "3 DDP ranks" and job.endswith(tuple(tiny.MODES)):
+        return job == f"{script}-{tiny.MODES[tiny.SCRIPTS.index(script)]}"  # two ranks have had every pair
     return "split" not in layout or script in ("ppo", "vapo")
 
 

@@ -134,8 +134,9 @@ def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Se
     given = list(sys.argv[1:] if argv is None else argv)
     words, sources = take_sources(given, ["data", "eval_data"])
     parse = functools.partial(tyro.cli, schema, args=words)
-    preset = presets.get(getattr(parse(), "preset", None) or "", {})
-    args = parse(default=schema(**preset))
+    args = parse()
+    if preset := presets.get(getattr(args, "preset", None) or ""):
+        args = parse(default=schema(**preset))
     vars(args).update(sources)
     if not any(word.replace("_", "-").startswith("--minibatch-size") for word in words):
         args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
