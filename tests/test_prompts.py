@@ -202,6 +202,11 @@ def test_each_unused_text_is_named_with_a_template_that_works(load, prompt):
         assert load(rows[-1:], prompt_template=template).problems[0].prompt == f"{text} Q"
 
 
+def test_a_suggested_template_keeps_the_story_and_the_choices(load):
+    report = load([{"body": "S.", "question": "Q", "options": "A) x B) y", "hint": "Guess.", "answer": "A"}]).report
+    assert "'{{ hint }} {{ body }} {{ question }} {{ options }}'" in report
+
+
 def test_a_template_from_a_file_takes_rows_as_text(load, tmp_path):
     (tmp_path / "own.jinja").write_text("\ufeff{{ a }} {{ b }}{{ c }}\n")
     data = load([{"a": "{{ 7 * 7 }}", "b": 2.5, "c": None, "answer": 1}], prompt_template=str(tmp_path / "own.jinja"))

@@ -145,7 +145,10 @@ class RowReader:
                 continue
             inner = [] if isinstance(prompt, str) else ["-1", "content"]
             question = template.text if template else placeholder(columns.prompt[prompt_column] + inner)
-            self._tally.unused[name] = text, f"{placeholder(path)} {question}"
+            # A template replaces the usual forms, so it has to name their columns too.
+            after = [*columns.after, *filter(None, [columns.choices]), *columns.lettered.values()]
+            before, after = ([placeholder([x]) for x in names if x in used] for names in (columns.before, after))
+            self._tally.unused[name] = text, " ".join([placeholder(path), *before, question, *after])
 
 
 def _texts(value: Any, path: list[str], used: list[str]) -> Iterator[tuple[list[str], Any]]:
