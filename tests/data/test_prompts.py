@@ -260,14 +260,6 @@ def test_parquet_adds_no_keys_to_tools_or_calls(load, tmp_path):
         assert problem.prompt == [message | {"content": message["content"] or ""} for message in row["prompt"]]
 
 
-def test_a_released_run_keeps_its_tools_and_calls_as_they_were_read(load):
-    row = history('{"a": 1}') | {"tools": [{"name": "f", "parameters": {"properties": {"a": None}}}]}
-    released = load([row], legacy=True)
-    (problem,) = released.problems
-    assert (problem.tools, problem.prompt[1]["tool_calls"]) == (row["tools"], row["prompt"][1]["tool_calls"])
-    assert released.fingerprint == "f79ee374ef5c24e5" != load([row]).fingerprint  # as the second release computed it
-
-
 @pytest.mark.parametrize("prompt", ["Q", user("Q")])
 def test_each_unused_text_is_named_with_a_template_that_works(load, prompt):
     row = {"prompt": prompt, "answer": 1, "id": "7", "the table": "a | b", "extra": {"hint": "Halve it."}, "late": ""}

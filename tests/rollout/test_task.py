@@ -70,42 +70,7 @@ def test_an_edit_to_a_column_that_the_reward_sees_refuses_a_resume(tmp_path):
         tiny.train("grpo", tmp_path / "run", flags)
 
 
-def test_a_run_of_an_earlier_release_keeps_its_problems_on_every_resume(tmp_path, monkeypatch, capsys):
-    """The fixture's run began on train.jsonl, which is spread here over two files that look like splits."""
-    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests/fixtures/format_1", tmp_path / "copy"))
-    rows = tiny.log(".", "train")
-    write(tmp_path / "data/sumstest.jsonl", rows[:2])
-    write(tmp_path / "data/sumstrain.jsonl", rows[2:])
-    flags = (tmp_path / "copy/flags.txt").read_text() + f" --data {tmp_path}/data"
-    for steps in (3, 4):
-        assert tiny.train("vapo", "run", f"{flags} --steps {steps}")[-1]["step"] == steps
-        assert "keeps the problems that it began with" in capsys.readouterr().err
-
-
 CASES = '[{"input": "1", "output": "2"}]'
-
-
-@pytest.mark.parametrize(
-    ("folder", "reward", "fingerprint", "answers"),
-    [
-        ({"a": [row | {"answer": 1} for row in secrets(0, 1)]}, WITH_ROW, "f3735df43b9fb1c5", ["1"]),
-        ({"a": [{"question": "1=", "answer": CASES}]}, None, "edb0a0f8095c34ae", [CASES]),
-        (
-            {"xtest": [{"question": "1=", "answer": 1}], "xval": [{"question": "2=", "answer": 2}]},
-            PLAIN,
-            "62a57b4ce6b323fb",
-            [*"12"],
-        ),
-    ],
-    ids=["rows", "tests", "refused today"],
-)
-def test_fingerprints_that_the_second_release_recorded_are_met(tmp_path, folder, reward, fingerprint, answers):
-    for name, rows in folder.items():
-        write(tmp_path / f"data/{name}.jsonl", rows)
-    write(tmp_path / "run/config.json", [{"format_version": 1, "contents": {"--data": fingerprint}, "source": {}}])
-    reward = reward_flag(tmp_path, reward) if reward else "--reward math"
-    train = task(tmp_path, f"--data {tmp_path}/data --instruction '' {reward}").train
-    assert (train.fingerprint, [problem.answer for problem in train.problems]) == (fingerprint, answers)
 
 
 @pytest.mark.parametrize(

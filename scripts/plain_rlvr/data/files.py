@@ -48,8 +48,6 @@ class Source:
     """If set, a JSON line that copies an earlier one is not parsed again: this is called with its place instead."""
     encoding: str | None = None
     """That of the files that are not Unicode."""
-    legacy: bool = False
-    """Whether a split's name counts only as a word of its own, as in earlier releases."""
     notes: list[str] = field(default_factory=list)
 
     @property

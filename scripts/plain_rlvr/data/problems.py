@@ -58,7 +58,6 @@ def load(
     distinct_rows: bool = False,
     converts_tests: bool = True,
     needs_answer: bool = True,
-    legacy: bool = False,
 ) -> Problems:
     """Read the distinct, usable problems of one source or several. With no tokenizer, lengths are not checked.
 
@@ -66,8 +65,7 @@ def load(
     `template_is_optional`, a set that lacks the prompt template's columns is read without it. `tools` are the
     schemas for rows that have none. `distinct_rows` is for a reward that sees the row: rows then merge only if all
     their columns are equal. Without `converts_tests`, a list of code tests stays JSON text. Without `needs_answer`,
-    a row may lack an answer unless `answer_key` names one. `legacy` reads as earlier releases did, so that their runs
-    can resume.
+    a row may lack an answer unless `answer_key` names one.
     """
     require(not (prompt_key and prompt_template), "--prompt-key and --prompt-template both name the prompt; drop one")
     try:
@@ -76,20 +74,20 @@ def load(
         raise SystemExit(f"error: --encoding {encoding!r} is unknown; give a name such as gbk or cp1251") from None
     chat = prompts.chat_format(chat_template, chat_template_kwargs, continue_final_message)
     template = PromptTemplate(prompt_template) if prompt_template else None
-    converts_tests = converts_tests and not legacy and answer_key != "none"
+    converts_tests = converts_tests and answer_key != "none"
     markers = prompts.turn_markers(tokenizer, chat)
     options = Options(prompt_key, answer_key, template, instruction, system_prompt, chat, converts_tests, markers)
-    options = replace(options, needs_answer=needs_answer, legacy=legacy)
+    options = replace(options, needs_answer=needs_answer)
     known = [*KNOWN_NAMES, *filter(None, [prompt_key, answer_key]), *(template.names if template else ())]
     header_names = {fold(spelling) for name in known for spelling in (name, name.split(".")[0])}
 
-    problems, distinct, reports = _StoredProblems(chat), _Distinct(distinct_rows, legacy), []
+    problems, distinct, reports = _StoredProblems(chat), _Distinct(distinct_rows), []
     fingerprint = hashlib.sha256(b"" if chat == ChatFormat() else json.dumps(vars(chat), sort_keys=True).encode())
     is_long = prompts.length_check(tokenizer, max_prompt_tokens, chat)
     names = sources.short_names([source] if isinstance(source, str) else source)
     for given, name in names.items():
         report = Report()
-        origin = Source(given, flag, header_names, report.add_unread_repeat, encoding, legacy)
+        origin = Source(given, flag, header_names, report.add_unread_repeat, encoding)
         for place, identity, problem in distinct.among(_parse(origin, options, template_is_optional, report), report):
             problem.tools = problem.tools or tools
             if is_long(problem):
@@ -155,8 +153,8 @@ def _fits(template: PromptTemplate, row: Row) -> bool:
 class _Distinct:
     """Remembers every prompt and answer, across sources."""
 
-    def __init__(self, by_row: bool, legacy: bool) -> None:
-        self._by_row, self._legacy = by_row, legacy
+    def __init__(self, by_row: bool) -> None:
+        self._by_row = by_row
         self._first_answers: dict[bytes, bytes] = {}
         self._conflicting: set[bytes] = set()
 
@@ -166,9 +164,9 @@ class _Distinct:
             prompt, answer = short_key(problem.prompt), short_key(problem.answer)
             if problem.tools:
                 prompt += short_key({"tools": problem.tools})
-            if isinstance(problem.prompt, list) and max(map(len, problem.prompt)) > 2 and not self._legacy:
+            if isinstance(problem.prompt, list) and max(map(len, problem.prompt)) > 2:
                 prompt += _other_fields(problem.prompt)
-            rest = answer + row_key(problem) if self._by_row and not self._legacy else answer
+            rest = answer + row_key(problem) if self._by_row else answer
             if prompt not in self._first_answers:
                 self._first_answers[prompt] = rest
             elif rest == self._first_answers[prompt] or prompt + rest in self._conflicting:

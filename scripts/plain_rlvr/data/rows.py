@@ -29,7 +29,6 @@ class Options:
     converts_tests: bool
     markers: tuple[str, ...]
     needs_answer: bool = True
-    legacy: bool = False
 
 
 def read_row(row: Row, columns: Columns, options: Options) -> tuple[Problem | None, Notes]:
@@ -64,9 +63,9 @@ def read_row(row: Row, columns: Columns, options: Options) -> tuple[Problem | No
         notes.append(("answer", answer_column or "nowhere"))
     if not prompt or not has_answer:
         return None, [*notes, ("finding", "no answer" if prompt else "no prompt")]
-    if isinstance(prompt, list) and max(map(len, prompt)) > 2 and not options.legacy:  # > 2: tool calls
+    if isinstance(prompt, list) and max(map(len, prompt)) > 2:  # > 2: tool calls
         prompt = [cells.map_arguments(cells.without_nulls(message), str, from_text) for message in prompt]
-    if tools := _as_tools(row[columns.tools], options.legacy) if columns.tools else None:
+    if tools := _as_tools(row[columns.tools]) if columns.tools else None:
         notes.append(("part", str(columns.tools)))
     return Problem(prompt, answer or None, row, options.chat, tools), notes
 
@@ -117,9 +116,9 @@ def with_system(prompt: Prompt, options: Options) -> Prompt:
     return [{"role": "system", "content": str(options.system_prompt)}, *messages]
 
 
-def _as_tools(cell: Any, legacy: bool) -> list[dict[str, Any]] | None:
+def _as_tools(cell: Any) -> list[dict[str, Any]] | None:
     """Function schemas for the chat template. Any other column called `tools` is left alone."""
-    tools = from_text(cell if legacy else cells.without_nulls(cell))
+    tools = from_text(cells.without_nulls(cell))
     tools = [tools] if isinstance(tools, dict) and {"function", "parameters"} & tools.keys() else tools
     is_schemas = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
     return to_json_types(tools) if is_schemas else None

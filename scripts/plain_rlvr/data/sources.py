@@ -156,7 +156,7 @@ def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
     visible = [path for path in visible if not any(part.startswith(".") for part in path.parts)]
     data = [path for path in visible if _DATA_SUFFIX.search(path.name) and path.name not in _METADATA_FILES]
     by_split: dict[str, list[Path]] = {}
-    joined = {} if source.legacy else _joined_splits(data)
+    joined = _joined_splits(data)
     for path in data:
         named = _SPLIT.findall(re.sub("(?<=[a-z])(?=[A-Z])", " ", str(path)).lower())
         by_split.setdefault(named[-1] if named else joined.get(path, "other"), []).append(path)

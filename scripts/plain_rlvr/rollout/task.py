@@ -1,10 +1,8 @@
 """A run's problems, tokenizer and reward. Whatever keeps them from working together is found before weights load."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from plain_rlvr.console import require, say, warn
@@ -16,7 +14,6 @@ from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import Response
 from plain_rlvr.rollout.turns import Turns
 from plain_rlvr.settings import DATA_SETTINGS, Args
-from plain_rlvr.storage import run_record
 
 
 class Task:
@@ -32,14 +29,13 @@ class Task:
         self.turns = Turns(args, self.reward, self.tokenizer, self.chat, self.stop_ids)
         self._sees_row = self.reward.takes_row or self.turns.has_env or (self.reward.has_reply and self.turns.limit > 1)
         self._converts_tests = self.reward.reads_converted_tests()
-        self._legacy = False
 
         self.train: problems.Problems | None = None
-        self.train = self._checked(self._training_problems()) if args.data else None
+        self.train = self._checked(self._load(args.data, "--data")) if args.data else None
         self.evaluation: dict[str, Sequence[Problem]] = {}
         self._evaluation_contents: dict[str, str] = {}
         for source, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
-            loaded = self._checked(self._load(source, "--eval-data", self._legacy))
+            loaded = self._checked(self._load(source, "--eval-data"))
             self.evaluation[name] = loaded.problems[: args.eval_problems]
             self._evaluation_contents[name] = loaded.fingerprint
             if self.train:
@@ -99,27 +95,6 @@ class Task:
         seed = args.seed if args.eval_seed is None else args.eval_seed
         say(f"Evaluating at temperature {args.temperature:g} and top-p {args.eval_top_p:g}, with seed {seed}.")
 
-    def _training_problems(self) -> problems.Problems:
-        """Read --data, by the rules of earlier releases if only those give the problems that the run began with."""
-        data, run = self._args.data, Path(self._args.out or "")
-        config = run_record.read_config(run) if self._args.out and (run / "config.json").exists() else {}
-        recorded = config.get("contents", {}).get("--data")
-        for legacy in (False, True) if recorded else ():
-            with contextlib.suppress(SystemExit):  # the other rules may read it; if not, the error recurs below
-                loaded = self._load(data, "--data", legacy)
-                if loaded.fingerprint != recorded:
-                    continue
-                if legacy:
-                    warn(
-                        f"{run} keeps the problems that it began with, though a new run would read --data otherwise; "
-                        "only edits to their prompts and answers are noticed"
-                    )
-                self._legacy = legacy
-                return loaded
-        if recorded and "source" not in config:
-            warn(f"{run} is from the first release, which added no story or choices to a question; try --prompt-key")
-        return self._load(data, "--data", legacy=False)
-
     def _report_contamination(self, train: problems.Problems, evaluation: problems.Problems, name: str) -> None:
         repeated = alike = overlap.overlap(train, evaluation)
         if alike and self._sees_row:
@@ -130,14 +105,14 @@ class Task:
         if alike > repeated:
             say(f"{alike - repeated} rows of {name} repeat a training question, with other columns for the reward")
 
-    def _load(self, source: str | Sequence[str], flag: str, legacy: bool) -> problems.Problems:
+    def _load(self, source: str | Sequence[str], flag: str) -> problems.Problems:
         args = self._args
         options = {name: getattr(args, name) for name in DATA_SETTINGS}
         if args.instruction is None:
             options["instruction"] = "" if args.chat_template == "none" else self.reward.instruction or ""
         options["tools"] = self.turns.tools
         options["template_is_optional"] = bool(self.train) or getattr(args, "template_is_optional", False)
-        options |= {"distinct_rows": self._sees_row, "converts_tests": self._converts_tests, "legacy": legacy}
+        options |= {"distinct_rows": self._sees_row, "converts_tests": self._converts_tests}
         return problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
 
     def _checked(self, loaded: problems.Problems) -> problems.Problems:
