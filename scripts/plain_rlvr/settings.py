@@ -6,15 +6,33 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import tyro
 
 from plain_rlvr.console import flag, outlive_readers, require, warn
 
 
+class _Origin:
+    """Remembers how settings were made. The slots keep that out of `vars(args)`, which holds only the settings."""
+
+    __slots__ = ("command_line", "defaults")
+    command_line: list[str] | None  # None if the settings were made in Python
+    defaults: dict[str, Any]  # the value of each setting that the user left out
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        args = super().__new__(cls)
+        args.command_line = None
+        args.defaults = {x.name: x.default for x in fields(cls) if x.name not in given}  # type: ignore[arg-type]
+        return args
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user set this setting, on the command line or in Python. A preset's value is not given."""
+        return name not in self.defaults or getattr(self, name) != self.defaults[name]
+
+
 @dataclass(kw_only=True)
-class PaperArgs:
+class PaperArgs(_Origin):
     """Flags that every script gives its own default and help."""
 
     model: str
@@ -170,7 +188,6 @@ class Args(LayoutArgs, LaunchArgs, PromptArgs, RewardArgs, PaperArgs):  # --help
 ArgsT = TypeVar("ArgsT", bound=Args)
 DATA_SETTINGS = ("max_prompt_tokens", *(field.name for field in fields(PromptArgs)))
 """The flags that go to the data loader."""
-_last_parsed: list[Any] = [None, None]
 _MAX_RESPONSES = 2**20  # in a step, all of which every rank holds; DAPO's steps have 8,192
 _LIMITS = {"seed": 2**64 - 1, "eval_top_p": 1, "temperature": 1e9, "reward_timeout": 1e9, "rank_timeout": 1e9}
 _LIMITS |= {"eval_seed": _LIMITS["seed"], "eval_samples": _MAX_RESPONSES}
@@ -190,15 +207,12 @@ def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Se
     if preset := presets.get(getattr(args, "preset", None) or ""):
         args = parse(default=schema(**preset))
     vars(args).update(sources)
-    if not any(word.replace("_", "-").startswith("--minibatch-size") for word in words):
+    typed = {word.partition("=")[0].replace("_", "-") for word in given}
+    left_out = [name for name in vars(args) if typed.isdisjoint([flag(name), flag(f"no_{name}")])]
+    if "minibatch_size" in left_out:
         args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
-    _last_parsed[:] = args, given
+    args.command_line, args.defaults = given, {name: getattr(args, name) for name in left_out}
     return args
-
-
-def flags_of(args: Args) -> list[str] | None:
-    """The command line that these settings were read from, unless they were made in Python."""
-    return _last_parsed[1] if _last_parsed[0] is args else None
 
 
 def take_sources(words: Sequence[str], names: list[str]) -> tuple[list[str], dict[str, tuple[str, ...]]]:

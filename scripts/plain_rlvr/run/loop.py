@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from plain_rlvr import settings, source_code
+from plain_rlvr import source_code
 from plain_rlvr.console import require, say, warn
 from plain_rlvr.data.templates import read_template
 from plain_rlvr.distributed import devices, launch, machine
@@ -303,7 +303,7 @@ class Run(Setup):
                 # On a CPU the default follows each batch's prompts.
                 "micro_batch_tokens": self.args.micro_batch_tokens if on_cpu else self.plan.micro_batch_tokens,
             },
-            "flags": settings.flags_of(self.args),
+            "flags": self.args.command_line,
             "ranks": self.ranks.world_size,
             "threads": torch.get_num_threads(),
         }
