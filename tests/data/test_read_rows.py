@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 
 import datasets
 import pyarrow
@@ -11,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import prepare
-from plain_rlvr.data import files, sources
+from plain_rlvr.data import files, sources, templates
 
 ROWS = [
     {"question": "Zoë’s agent, by number?", "answer": "007"},
@@ -32,8 +33,8 @@ def table(delimiter=","):
     return text.getvalue()
 
 
-def read(name, flag="--data"):
-    return [row for _, row in sources.read(files.Source(str(name), flag, {"question", "answer"}))]
+def read(name, flag="--data", encoding=None):
+    return [row for _, row in sources.read(files.Source(str(name), flag, {"question", "answer"}, encoding=encoding))]
 
 
 def saved(tmp_path, name, content):
@@ -76,7 +77,7 @@ SAVES = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_and_encoding_gives_the_same_rows(tmp_path, name):
     for how, save in SAVES.items():
-        assert read(saved(tmp_path, name, save(FORMATS[name]))) == ROWS, how
+        assert read(saved(tmp_path, name, save(FORMATS[name])), encoding="cp1252") == ROWS, how
 
 
 def test_parquet_plain_and_gzipped(tmp_path):
@@ -94,37 +95,44 @@ def test_a_json_array_keeps_the_spelling_of_its_numbers(tmp_path):
     assert [str(row["answer"]) for row in read(saved(tmp_path, "a.json", text))] == written
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_the_encoding_is_named_from_whole_lines_and_reported_unless_it_is_utf_8(tmp_path, monkeypatch, encoding):
-    path = saved(tmp_path, "a.jsonl", JSONL.encode(encoding))
-    for size in range(4, 40):  # the sample's first part ends inside every character in turn
-        monkeypatch.setattr(files, "_ENCODING_SAMPLE_BYTES", size)
-        source = files.Source(str(path))
-        assert [row for _, row in sources.read(source)] == ROWS
-        assert any("encoding" in note for note in source.notes) == ("utf-8" not in encoding)
-
-
-def test_bytes_of_another_encoding_after_the_sample_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ENCODING_SAMPLE_BYTES", 50)
-    message = "begins as utf-8, but is not valid utf-8 near .*Zo.*save the whole file as UTF-8"
-    with pytest.raises(SystemExit, match=message):
-        read(saved(tmp_path, "a.jsonl", JSONL.encode() + JSONL.encode("cp1252")))
+@pytest.mark.parametrize("given", [None, "cp1251", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_is_read_rightly_whatever_the_flag_says(tmp_path, encoding, given):
+    assert read(saved(tmp_path, "marked.jsonl", f"\ufeff{JSONL}".encode(encoding)), encoding=given) == ROWS
+    assert read(saved(tmp_path, "plain.jsonl", JSONL), encoding=given) == ROWS
 
 
 @pytest.mark.parametrize(
     ("encoding", "question"),
-    [("gbk", "三加四等于几"), ("big5", "三加四等於幾"), ("cp949", "삼 더하기 사"), ("cp1251", "Три плюс четыре")],
+    [("gbk", "三加四等于几"), ("cp949", "삼 더하기 사"), ("cp1251", "Три плюс четыре"), ("cp1252", "Café")],
 )
-def test_another_encoding_is_warned_of_until_it_is_named(tmp_path, capsys, encoding, question):
-    text = f"question,answer\nOne?,1\n{'x' * 300}{question},7\n"
-    path = saved(tmp_path, "a.csv", text.encode(encoding))
-    misread = read(path)[1]["question"]
-    warning = capsys.readouterr().err
-    assert repr(misread[290:])[1:-1] in warning and "--encoding" in warning
-    for name in (path, saved(tmp_path, "folder/a.csv", path.read_bytes()).parent, saved(tmp_path, "unicode.csv", text)):
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, question):
+    path = saved(tmp_path, "a.csv", f"question,answer\n{'x' * 100_000},1\n{question},7\n".encode(encoding))
+    for name in (path, tmp_path):
+        with pytest.raises(SystemExit, match="a.csv: line 3 is not valid utf-8.*--encoding"):
+            read(name)
         data = prepare.load(str(name), None, max_prompt_tokens=9, encoding=encoding)
-        assert data.problems[1].prompt == "x" * 300 + question
-    assert not capsys.readouterr().err
+        assert data.problems[1].prompt == question
+        assert f"encoding: {encoding}" in data.report
+
+
+def test_utf_16_without_a_mark_is_read_when_it_is_named(tmp_path):
+    path = saved(tmp_path, "a.csv", "question,answer\nТри,3\n".encode("utf-16-le"))
+    with pytest.raises(SystemExit, match="UTF-16 without a byte-order mark.*--encoding"):
+        read(path)
+    assert read(path, encoding="utf-16-le") == [{"question": "Три", "answer": "3"}]
+
+
+def test_no_byte_of_an_apps_folder_or_a_template_is_replaced(tmp_path):
+    path = saved(tmp_path, "1/question.txt", "{{ question }} Три".encode("cp1251"))
+    with pytest.raises(SystemExit, match="question.txt: line 1 is not valid utf-8.*--encoding"):
+        read(tmp_path)
+    with pytest.raises(SystemExit, match="--prompt-template .*line 1 is not valid utf-8"):
+        templates.PromptTemplate(str(path))
+    assert read(tmp_path, encoding="cp1251")[0]["question"] == "{{ question }} Три"
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        path.write_text("{{ question }} Три", encoding)
+        assert read(tmp_path)[0]["question"] == templates.PromptTemplate(str(path)).text == "{{ question }} Три"
 
 
 @pytest.mark.parametrize(
@@ -140,6 +148,7 @@ def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
 @pytest.mark.parametrize("name", ["array.json", "wrapped.json", "by_id.json", "pandas.json"])
 def test_the_row_limit_does_not_apply_to_a_line_of_many_rows(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "MAX_ROW_SIZE", 150)
+    monkeypatch.setattr(files, "_CHUNK_SIZE", 50)
     assert read(saved(tmp_path, name, json.dumps(json.loads(FORMATS[name])))) == ROWS
 
 
@@ -158,7 +167,8 @@ BROKEN = {
     "comma.csv": ("question,answer\nOne?,1\nOne, two?,3\n", "line 3 has 3 cells.*double quotes"),
     "quote.csv": ('question,answer\nOne?,1\n"Two?,2\nThree?,3\n', "line 3 has a stray or unclosed quote"),
     "twice.csv": ("question,answer,answer\nOne?,1,2\n", "'answer' twice"),
-    "unmarked.csv": (table().encode("utf-16-be"), "UTF-16 without a byte-order mark"),
+    "unmarked.csv": (table().encode("utf-16-be"), "--encoding"),
+    "half.csv": (table().encode("utf-16")[:-1], "line 8 is not valid utf-16"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-30], "cannot be read"),
     "book.xlsx": (b"PK\x03\x04rest", "save it as CSV"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -176,7 +186,7 @@ def test_a_broken_file_is_named_with_its_cause(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "lines.csv", "a.parquet"])
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "MAX_ROW_SIZE", 100_000)
-    rows = [ROWS[0], {"question": "x" * 200_000, "answer": "1"}]
+    rows = [ROWS[0], {"question": "x" * 200_000, "answer": "1"}, ROWS[1]]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     saved(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
     saved(tmp_path, "a.csv", "question,answer\n" + "x" * 200_000 + ",1\n")
@@ -185,7 +195,128 @@ def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name):
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["data/train.jsonl", "train", "/no/such/folder", ""])
+def test_a_parquet_row_is_refused_unread_if_the_metadata_show_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_SIZE", 100_000)
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["x" * 200_000]}), tmp_path / "a.parquet")
+    with pytest.raises(SystemExit, match="a row of row group 0 is over the limit"):
+        read(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl", JSONL + '{"question": "', "x"),
+        ("a.jsonl", '{"question": "Q", "unused": [', "{},"),
+        ("a.jsonl", "", " "),
+        ("a.json", '[{"question": "', "x"),
+        ("a.json", '{\n"train": [{"question": "Q", "unused": [', "1,\n"),
+        ("a.csv", "", "x"),
+        ("a.csv", "question,answer\n", '"xxxxxxxxxxxxxxxx\n",'),
+        ("a.tsv", "question\tanswer\n", '"xxxxxxxxxxxxxxxx\n"\t'),
+    ],
+    ids=range(8),
+)
+def test_the_row_limit_applies_while_reading(tmp_path, monkeypatch, name, start, filler):
+    monkeypatch.setattr(files, "MAX_ROW_SIZE", 100_000)
+    path = saved(tmp_path, f"{name}.gz", gzip.compress((start + filler * (3_000_000 // len(filler))).encode()))
+    monkeypatch.setattr(files, "encoding_of", lambda *_: "utf-8")  # slow while memory is traced
+    tracemalloc.start()
+    try:
+        with pytest.raises(SystemExit, match=r"line \d+ is over the limit"):
+            read(path)
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("depth", [300, 5000])
+def test_deep_nesting_is_refused_with_its_line(tmp_path, depth):
+    deep = '{"a": [[], ' * depth + "1" + "]}" * depth
+    row = f'{{"question": "Q", "answer": 1, "unused": {deep}}}'
+    cell = '"' + f'{{"ground_truth": {deep}}}'.replace('"', '""') + '"'
+    contents = {
+        "a.jsonl": f"{json.dumps(ROWS[0])}\n{row}",
+        "a.json": f"[{json.dumps(ROWS[0])},\n{row}]",
+        "splits.json": f'{{\n"test": [{row}]}}',
+        "a.csv": f"question,reward_model\nQ,{cell}",
+    }
+    options = {"max_prompt_tokens": 9, "flag": "--eval-data", "answer_key": "reward_model.ground_truth"}
+    for name, content in contents.items():
+        with pytest.raises(SystemExit, match="line 2.*nested more than 200 levels"):
+            prepare.load(str(saved(tmp_path, name, content)), None, **options)
+
+
+def test_brackets_in_a_string_are_not_nesting(tmp_path):
+    rows = [{"question": '\\"' + "[{" * 600, "answer": "1"}]
+    assert read(saved(tmp_path, "a.json", json.dumps(rows))) == rows
+
+
+def test_the_header_of_a_wide_table_is_found_by_its_last_columns(tmp_path):
+    names = [f"column{number}" for number in range(20_000)]
+    path = saved(tmp_path, "a.csv", f"{','.join(names)},question,answer\n{'answer,' * 20_000}Q,1\n")
+    assert read(path) == [dict.fromkeys(names, "answer") | {"question": "Q", "answer": "1"}]
+
+
+def split_and_rows(name, flag="--data"):
+    source = files.Source(str(name), flag, {"question", "answer", "test", "description"})
+    rows = [row for _, row in sources.read(source)]
+    return source.split, rows
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("content", "flag", "suffix", "split", "rows"),
+    [
+        ({"test": ROWS[:1], "train": ROWS[1:]}, "--data", "", "train", ROWS[1:]),
+        ({"train": ROWS[1:], "test": ROWS[:1]}, "--eval-data", "", "test", ROWS[:1]),
+        ({"train": ROWS[1:], "test": ROWS[:1]}, "--eval-data", ":train", "train", ROWS[1:]),
+        ({"description": "Sums", "train": ROWS[1:], "dev": ROWS[:1]}, "--eval-data", "", "dev", ROWS[:1]),
+        ({"Training": ROWS[1:], "Validation": ROWS[:1]}, "--eval-data", "", "Validation", ROWS[:1]),
+        ({"train": {"a": ROWS[1]}, "test": {"b": ROWS[0]}}, "--eval-data", "", "test", ROWS[:1]),
+        ({"easy": ROWS[1:], "hard": ROWS[:1]}, "--data", ":hard", "hard", ROWS[:1]),
+        ({"train": ROWS}, "--eval-data", "", "train", ROWS),
+        ({"data": ROWS}, "--eval-data", "", None, ROWS),
+    ],
+)
+def test_a_json_object_of_splits(tmp_path, indent, content, flag, suffix, split, rows):
+    path = saved(tmp_path, "a.json", json.dumps(content, indent=indent))
+    assert split_and_rows(f"{path}{suffix}", flag) == split_and_rows(f"{tmp_path}{suffix}", flag) == (split, rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "message"),
+    [
+        (json.dumps({"easy": ROWS, "hard": ROWS}), "", "no split named 'train'.*:easy, :hard"),
+        (json.dumps({"train": ROWS}), ":test", "no split named 'test'"),
+        (json.dumps({"train": ROWS}) + "\n" + json.dumps({"test": ROWS}), "", "no split named 'train'"),
+        (JSONL, ":test", "has no splits; remove :test"),
+    ],
+    ids=range(4),
+)
+def test_a_json_file_never_gives_another_split(tmp_path, content, suffix, message):
+    with pytest.raises(SystemExit, match=message):
+        read(f"{saved(tmp_path, 'a.json', content)}{suffix}")
+
+
+def test_an_empty_split_is_not_replaced_by_another(tmp_path):
+    assert read(saved(tmp_path, "a.json", json.dumps({"train": ROWS, "validation": []})), "--eval-data") == []
+
+
+def test_an_apps_folder_has_no_splits(tmp_path):
+    saved(tmp_path, "1/question.txt", "Q")
+    with pytest.raises(SystemExit, match="has no splits"):
+        read(f"{tmp_path}:test")
+
+
+def test_the_source_records_its_split(tmp_path):
+    splits("train", "test").save_to_disk(tmp_path / "saved")
+    saved(tmp_path, "files/train.jsonl", JSONL)
+    assert split_and_rows(tmp_path / "saved", "--eval-data")[0] == split_and_rows("word-problems:test")[0] == "test"
+    assert split_and_rows(tmp_path / "files", "--eval-data")[0] == "train"
+    assert split_and_rows(tmp_path / "files/train.jsonl")[0] is None
+
+
+@pytest.mark.parametrize("name", ["data/train.jsonl", "data/a.json:test", "train", "/no/such/folder", ""])
 def test_a_missing_file_is_not_sought_on_the_hub(name):
     with pytest.raises(SystemExit, match="no such file or folder"):
         read(name)
@@ -255,6 +386,7 @@ def test_hub_failures_give_a_mend(monkeypatch, error, flag, mend):
 def test_short_names():
     names = ["data/gsm8k_test.jsonl.gz", "openai/gsm8k:test", "BytedTsinghua-SIA/AIME-2024", "sets/v1.5/"]
     assert [sources.short_names([name])[name] for name in names] == ["gsm8k_test", "gsm8k_test", "AIME-2024", "v1.5"]
+    assert list(sources.short_names(["sums.json:train", "sums.json:test"]).values()) == ["sums_train", "sums_test"]
 
 
 @pytest.mark.parametrize(

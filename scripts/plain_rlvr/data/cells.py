@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from plain_rlvr.data.files import Row, parse_json
+from plain_rlvr.data.files import JSON, Row, check_depth
 
 Prompt = str | list[dict[str, str]]
 Answer = str | dict[str, Any] | None
@@ -22,6 +22,8 @@ _ROLES = {
     "bot": "assistant",
     "model": "assistant",
 }  # ShareGPT's
+# The first branch skips the strings of JSON, or of a dict that pandas wrote, so that a #### in them is not found.
+_ANSWER_MARK = re.compile(r"""(?:^|[\[{:,])\s*(["'])(?:\\.|(?!\1).)*+\1|(?<!\S)(?P<mark>####)[^\S\n]""")
 _ANSWER_LINE = re.compile(r"(?s:.*)\banswer(?: is\b[ *]*:?|[ *]*:)[ *]*(\S.*?)[ *.]*", re.IGNORECASE)
 
 
@@ -66,7 +68,8 @@ def as_messages(prompt: Prompt) -> list[dict[str, str]]:
 def from_text(value: Any) -> Any:
     """Return the list or dict that a cell holds as JSON, or as pandas writes it to CSV, else the cell unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (parse_json, ast.literal_eval):
+        check_depth(value)
+        for parse in (JSON.decode, ast.literal_eval):
             try:
                 with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
                     return parse(value.strip())
@@ -79,6 +82,8 @@ def as_prompt(value: Any) -> Prompt:
     """Return a cell as a question or as chat messages; empty if there is none."""
     if isinstance(value, str) and value.startswith("[") and ("role" in value or "from" in value):
         value = from_text(value)
+        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']\s*:""", value):
+            raise ValueError("the prompt begins as a list of messages, but is not valid JSON")
     if not isinstance(value, list):
         return as_prompt([value]) if isinstance(value, dict) else as_text(value)
     messages = []
@@ -147,9 +152,10 @@ def as_answer(value: Any, column: str) -> Answer:
         is_raw_latex = re.search(r"(?<!\\)\\[a-zA-Z]{2}", listed[1])  # a parser would read its \frac as a form feed
         unquoted = None if is_raw_latex else from_text(text)
         return as_answer(unquoted if isinstance(unquoted, list) else listed[1][1:-1], column)
-    if "####" in text:
-        final = text.rpartition("####")[2].strip()
-        if "\n" not in final:  # More lines after it would make it a Markdown heading.
+    if "####" in text and (marks := [match for match in _ANSWER_MARK.finditer(text) if match["mark"]]):
+        work, final = text[: marks[-1].start()], text[marks[-1].end() :].strip()
+        is_drawing = work and not re.search(r"\w", work)  # such as the maze `#..# #### #..#`
+        if not is_drawing and "\n" not in final:  # More lines after it would make it a Markdown heading.
             return final
     return _final_answer(text) if column.lower() == "solution" else text
 

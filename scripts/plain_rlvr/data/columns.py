@@ -1,5 +1,6 @@
 """Find the columns that hold a row's prompt, answer or tests. Case and separators in their names do not matter."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -106,8 +107,10 @@ def _paths(names: Sequence[str], keys: Iterable[str], limit: int | None = None) 
 
 def if_present(key: str | None, rows: list[tuple[str, Row]]) -> str | None:
     """Return `key` if any of the rows has a value there."""
-    found = key and any(_follow(row, [key]) is not None or _follow(row, key.split(".")) is not None for _, row in rows)
-    return key if found else None
+    with contextlib.suppress(ValueError):  # A cell that is nested too deeply is refused later, with its line.
+        if key and all(_follow(row, [key]) is None and _follow(row, key.split(".")) is None for _, row in rows):
+            return None
+    return key
 
 
 def first_filled(row: Row, paths: dict[str, list[str]]) -> tuple[str, Any]:

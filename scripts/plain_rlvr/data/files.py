@@ -4,6 +4,8 @@ Text formats go through the standard library, because table readers guess a type
 and `NA` into null, and refuse a column that mixes numbers and strings.
 """
 
+import codecs
+import contextlib
 import csv
 import functools
 import gzip
@@ -12,15 +14,19 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plain_rlvr.console import printable, warn
+from plain_rlvr.console import printable
 
 MAX_ROW_SIZE = 64_000_000
 """The largest row, in characters of a text file or bytes of an Arrow table."""
+MAX_DEPTH = 200
+"""The deepest nesting of JSON. Copying a deeper value could exceed Python's recursion limit."""
+SPLIT_WORD = re.compile("train|test|validation|valid|val|dev|eval")
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -30,8 +36,15 @@ _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 # Joined files have byte-order marks in the middle, and some Windows programs end a file with Ctrl-Z.
 _BLANK = " \t\r\n\xa0\ufeff\x1a"
 _BETWEEN_JSON_VALUES = re.compile(f"[{_BLANK},]*")
-_ENCODING_SAMPLE_BYTES = 20_000_000
+_JSON_KEY = re.compile(r'[{,]\s*("(?:[^"\\]|\\u[0-9a-fA-F]{4}){1,100}")\s*:')
+_JSON_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first, since one of its marks begins with one of UTF-16
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
 _HEADER_SEARCH_LINES = 100
+_HEADER_SEARCH_WIDTH = 1_000_000
 _CHUNK_SIZE = 1 << 16
 BATCH_ROWS = 256
 
@@ -49,6 +62,8 @@ class Source:
     encoding: str | None = None
     """That of the files that are not Unicode."""
     notes: list[str] = field(default_factory=list)
+    split: str | None = None
+    """The split that is being read, known from the first row on. None if the source has no splits."""
 
     @property
     def is_evaluation(self) -> bool:
@@ -69,12 +84,24 @@ class WrittenFloat(float):
         return self.text
 
 
-_JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
+JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
 
 
 def parse_json(text: str) -> Any:
     """Parse JSON, keeping the spelling of its numbers."""
-    return _JSON.decode(text)
+    check_depth(text)
+    return JSON.decode(text)
+
+
+def check_depth(text: str) -> None:
+    """Raise a JSONDecodeError, which knows the line, where JSON text is nested too deeply."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    depth = 0
+    for token in _JSON_STRING_OR_BRACKET.finditer(text):
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
+        if depth > MAX_DEPTH:
+            raise json.JSONDecodeError(f"a value is nested more than {MAX_DEPTH} levels deep", text, token.start())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,10 +115,32 @@ def first_line(error: BaseException) -> str:
 
 
 def refuse_large_row(source: Source, place: str) -> NoReturn:
-    source.fail(f"{place} is over the limit of {MAX_ROW_SIZE / 1e6:g} MB for one row", "shorten or remove that row")
+    advice = "shorten or remove that row; if it is JSON of many rows, name their columns with --prompt-key"
+    source.fail(f"{place} is over the limit of {MAX_ROW_SIZE / 1e6:g} MB for one row", advice)
 
 
-def read(source: Source, path: Path) -> Rows:
+def _split_name(name: str) -> str:
+    """Make `Training` and `train` the same split."""
+    return name.lower().removesuffix("ing").removesuffix("uation")
+
+
+def choose_split(source: Source, splits: Collection[str], requested: str | None) -> str:
+    """Return the requested split, else the usual one for training or evaluation, else the only one."""
+    usual = ["test", "validation", "val", "valid", "dev", "eval"] if source.is_evaluation else ["train"]
+    spellings = {_split_name(split): split for split in splits} | {split: split for split in splits}
+    found = [name for name in ([requested, _split_name(requested)] if requested else usual) if name in spellings]
+    if not found and (requested or len(splits) != 1):
+        source.fail(
+            f"has no split named {requested or usual[0]!r}",
+            f"end the name with one of {', '.join(':' + split for split in splits)}",
+        )
+    source.split = spellings[found[0]] if found else next(iter(splits))
+    if not requested:
+        source.notes.append(f"split: {source.split}")
+    return source.split
+
+
+def read(source: Source, path: Path, split: str | None = None) -> Rows:
     """Yield a file's rows. The format is detected from the content, since extensions are often wrong."""
     with _open(path) as file:
         start = file.read(4)
@@ -101,27 +150,24 @@ def read(source: Source, path: Path) -> Rows:
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh9")):
         source.fail("is a spreadsheet or an archive", "save it as CSV, or unpack it (only gzip is read as it is)")
     encoding = encoding_of(source, path)
-    try:
-        with io.TextIOWrapper(_open(path), encoding) as text:
-            head = text.read(_CHUNK_SIZE).lstrip(_BLANK)
-            text.seek(0)
-            if head.startswith("version https://git-lfs"):
-                source.fail("is a Git LFS pointer, not the data", "run `git lfs pull`")
-            if ".parquet" in path.suffixes or head[:100].count("\0") > 2:
-                source.fail(
-                    "is not a valid JSONL, JSON, Parquet, CSV or TSV file, or is UTF-16 without a byte-order mark",
-                    "download it again, or save it as UTF-8",
-                )
-            if re.match(r"\[\s*[\[{\]]|\{ *\n", head):
-                yield from _json_rows(source, _json_document(source, text))
-            elif re.match(r'\{\s*"', head) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes):
-                yield from _json_rows(source, _json_lines(source, text))
-            else:
-                yield from _table(source, text)
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end + 30]
-        advice = "check --encoding, or save the whole file as UTF-8"
-        source.fail(f"begins as {encoding}, but is not valid {encoding} near {near!r}", advice)
+    if not encoding.startswith("utf-8"):
+        source.notes.append(f"encoding: {encoding}")
+    with io.TextIOWrapper(_open(path), encoding) as text:
+        head = text.read(_CHUNK_SIZE).lstrip(_BLANK)
+        text.seek(0)
+        if head.startswith("version https://git-lfs"):
+            source.fail("is a Git LFS pointer, not the data", "run `git lfs pull`")
+        if ".parquet" in path.suffixes or head[:100].count("\0") > 2:
+            source.fail(
+                "is not a valid JSONL, JSON, Parquet, CSV or TSV file, or is UTF-16 without a byte-order mark",
+                "download it again, save it as UTF-8, or give its --encoding",
+            )
+        if re.match(r"\[\s*[\[{\]]|\{ *\n", head):
+            yield from _json_rows(source, _json_document(source, text), split)
+        elif re.match(r'\{\s*"', head) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes):
+            yield from _json_rows(source, _json_lines(source, text, split), split)
+        else:
+            yield from _table(source, text)
 
 
 def _open(path: Path) -> Any:
@@ -138,6 +184,10 @@ def _parquet(source: Source, path: Path) -> Rows:
     try:
         with _open(path) as file:
             parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=_CHUNK_SIZE)
+            for index in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(index)
+                if group.total_byte_size > MAX_ROW_SIZE * max(group.num_rows, 1):  # known before it is decompressed
+                    refuse_large_row(source, f"a row of row group {index}")
             yield from read_arrow(source, parquet.iter_batches(BATCH_ROWS, use_threads=False))
     except pyarrow.ArrowException as error:
         source.fail(f"is a damaged Parquet file ({first_line(error)})", "download or export it again")
@@ -157,22 +207,20 @@ def read_arrow(source: Source, batches: Iterable[Any]) -> Rows:
 
 
 def encoding_of(source: Source, path: Path) -> str:
-    """Unicode if the file's first lines are, else --encoding, else a guess with a warning."""
-    from bs4 import UnicodeDammit  # imported here, so that reward workers do not load it
-
+    """Return the encoding of a byte-order mark, else UTF-8 if the whole file is valid in it, else --encoding."""
     with _open(path) as file:
-        sample = file.read(_ENCODING_SAMPLE_BYTES) + file.readline()
-    sample += bytes(-len(sample) % 4)  # complete the last character: a UTF-16 or UTF-32 newline has 2 or 4 bytes
-    encoding = UnicodeDammit(sample or b" ", user_encodings=["utf-8", "windows-1252"]).original_encoding or "utf-8"
-    if source.encoding and not encoding.startswith("utf"):
-        encoding = source.encoding
-    elif not encoding.startswith("utf"):
-        line = next((line for line in io.BytesIO(sample) if not line.isascii()), b"").decode(encoding, "replace")
-        shown = line[max(0, len(re.split("[^\0-~]", line)[0]) - 40) :][:120].strip("\0\r\n")
-        warn(f"{path} is not Unicode, and reads in {encoding} as {shown!r}; if that is wrong, give its --encoding")
-    if encoding != "utf-8":
-        source.notes.append(f"encoding: {encoding}")
-    return encoding
+        start = file.read(100)
+    encodings = [name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)][:1]
+    if not encodings and source.encoding:  # UTF-16 without a mark can be valid UTF-8 too, but is full of NULs
+        encodings = [source.encoding] if start.count(0) > 2 else ["utf-8", source.encoding]
+    for encoding in encodings or ["utf-8"]:
+        line = 1
+        with _open(path) as file, contextlib.suppress(UnicodeError):
+            for text in codecs.iterdecode(iter(lambda: file.readline(_CHUNK_SIZE), b""), encoding):
+                line += text.count("\n")
+            return encoding
+    advice = "save the file as UTF-8, or name a data file's encoding, as in --encoding cp1252"
+    source.fail(f"line {line} is not valid {encoding}", advice)
 
 
 def _lines(source: Source, text: io.TextIOWrapper) -> Iterator[str]:
@@ -187,9 +235,31 @@ def _lines(source: Source, text: io.TextIOWrapper) -> Iterator[str]:
 # JSON
 
 
-def _json_lines(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, Any]]:
+def _json_texts(source: Source, text: io.TextIOWrapper, *, by_line: bool) -> Iterator[str]:
+    """Yield each line, or the whole file. Either may exceed the row limit only by holding many rows.
+
+    Each row has a known column or, in pandas' layout, an index. So text without such a key lies inside one row.
+    """
+    read_piece = text.readline if by_line else text.read
+    pieces, line, row_size = [], 1, 0
+    while piece := read_piece(_CHUNK_SIZE):
+        pieces.append(piece)
+        if by_line and piece.endswith("\n"):
+            yield "".join(pieces)
+            pieces, row_size = [], 0
+        else:
+            keys = (fold(JSON.decode(match[1])) for match in _JSON_KEY.finditer(piece))
+            has_key = any(key in source.header_names or key.isdecimal() for key in keys)
+            row_size = 0 if has_key else row_size + len(piece)
+        if row_size > MAX_ROW_SIZE:
+            refuse_large_row(source, f"line {line}")
+        line += piece.count("\n")
+    yield "".join(pieces)
+
+
+def _json_lines(source: Source, text: io.TextIOWrapper, split: str | None) -> Iterator[tuple[str, Any]]:
     seen: set[bytes] = set()
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(_json_texts(source, text, by_line=True), 1):
         line = line.strip(_BLANK + ",")
         if not line:
             continue
@@ -201,22 +271,23 @@ def _json_lines(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, A
             seen.add(digest)
         try:
             value = parse_json(line)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             _refuse_json(source, number, error)
-        if len(line) > MAX_ROW_SIZE and not (isinstance(value, dict) and _unwrap(source, value)):
+        if len(line) > MAX_ROW_SIZE and not (isinstance(value, dict) and _unwrap(source, value, split)):
             refuse_large_row(source, f"line {number}")
         yield f"line {number}", value
 
 
 def _json_document(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, Any]]:
     """Read an array of rows, or indented objects one after another. Unlike JSONL, the whole file is held at once."""
-    document, values, end = text.read(), [], 0
-    while (start := _BETWEEN_JSON_VALUES.match(document, end).end()) < len(document):  # type: ignore[union-attr]
-        try:
-            value, end = _JSON.raw_decode(document, start)
-        except (ValueError, RecursionError) as error:
-            _refuse_json(source, getattr(error, "lineno", 1), error)
-        values += value if isinstance(value, list) else [value]
+    document, values, end = next(_json_texts(source, text, by_line=False)), [], 0
+    try:
+        check_depth(document)
+        while (start := _BETWEEN_JSON_VALUES.match(document, end).end()) < len(document):  # type: ignore[union-attr]
+            value, end = JSON.raw_decode(document, start)
+            values += value if isinstance(value, list) else [value]
+    except ValueError as error:
+        _refuse_json(source, getattr(error, "lineno", 1), error)
     return ((f"row {number}", value) for number, value in enumerate(values, 1))
 
 
@@ -227,38 +298,44 @@ def _refuse_json(source: Source, line: int, error: Exception) -> NoReturn:
     )
 
 
-def _json_rows(source: Source, values: Iterable[tuple[str, Any]]) -> Rows:
+def _json_rows(source: Source, values: Iterable[tuple[str, Any]], split: str | None, may_wrap: bool = True) -> Rows:
     """Yield each JSON object as a row. Objects that hold many rows are unwrapped, until the first that does not."""
-    may_wrap = True
     for place, value in values:
         if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
             value = {"messages": value}  # Open-Reasoner-Zero's rows
         if not isinstance(value, dict):
             source.fail(f"{place} is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
-        if may_wrap and (rows := _unwrap(source, value)):
-            yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
+        if may_wrap and (rows := _unwrap(source, value, split)) is not None:
+            items = ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
+            yield from _json_rows(source, items, split, may_wrap=False)
         else:
             may_wrap = False
             yield place, value
 
 
-def _unwrap(source: Source, value: Row) -> list[Row] | None:
-    """Return the rows of `{"data": [rows]}`, `{id: row}` or pandas' `{column: {index: cell}}`, else None."""
+def _unwrap(source: Source, value: Row, split: str | None) -> list[Row] | None:
+    """Return the rows of `{"data": [rows]}`, `{split: rows}`, `{id: row}` or pandas' `{column: {index: cell}}`."""
 
     def is_table(rows: Any) -> bool:
         is_rows = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
         return bool(is_rows) and any(fold(key) in source.header_names for key in rows[0])
 
-    known = [cells for key, cells in value.items() if fold(key) in source.header_names and not is_table(cells)]
-    if not known:
-        tables = [key for key, rows in value.items() if is_table(rows)]
-        if len(tables) > 1:
-            source.notes.append(f"rows from {tables[0]}; skipped: {', '.join(tables[1:])}")
+    tables = {key: rows for key, rows in value.items() if is_table(rows)}
+    splits = {}
+    for key, rows in value.items():
+        if SPLIT_WORD.fullmatch(_split_name(key)) and isinstance(rows, list | dict):
+            splits[key] = list(rows.values()) if isinstance(rows, dict) else rows
+    if any(map(is_table, splits.values())):
+        tables |= splits  # An empty split counts too, or another one would be read in its place.
+    known = [key for key in value if fold(key) in source.header_names and key not in tables]
+    if not known or (known == ["description"] and len(splits) > 1):
+        if len(tables) > 1 or tables.keys() & splits.keys():
+            return tables[choose_split(source, tables, split or source.split)]
         if tables:
-            return value[tables[0]]
+            return next(iter(tables.values()))
         return list(value.values()) if is_table(list(value.values())) else None
     if len(known) > 1 and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
-        return [{key: cells.get(index) for key, cells in value.items()} for index in known[0]]
+        return [{key: cells.get(index) for key, cells in value.items()} for index in value[known[0]]]
     return None
 
 
@@ -266,28 +343,39 @@ def _unwrap(source: Source, value: Row) -> list[Row] | None:
 
 
 def _table(source: Source, text: io.TextIOWrapper) -> Rows:
-    csv.field_size_limit(MAX_ROW_SIZE)
-    delimiter, header_line = _find_header(source, list(itertools.islice(_lines(source, text), _HEADER_SEARCH_LINES)))
+    delimiter, header_line = _find_header(source, itertools.islice(_lines(source, text), _HEADER_SEARCH_LINES))
     if header_line > 1:
         source.notes.append(f"header: line {header_line}; the lines above it were skipped")
+    line, size = header_line, 0  # of the record that is being read
 
-    def reader(quoting: Any) -> Any:
-        lines = itertools.islice(_lines(source, text), header_line - 1, None)
-        return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    def record_lines() -> Iterator[str]:
+        nonlocal size
+        for part in itertools.islice(_lines(source, text), header_line - 1, None):
+            size += len(part)
+            if size > MAX_ROW_SIZE:
+                refuse_large_row(source, f"line {line}")
+            yield part
 
-    literal_quotes = delimiter == "\t" and _has_bare_quotes(reader(csv.QUOTE_MINIMAL))
+    def read_records(quoting: Any) -> Iterator[list[str]]:
+        nonlocal line, size
+        line, size = header_line, 0
+        reader = csv.reader(record_lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        for cells in reader:
+            yield cells
+            line, size = header_line + reader.line_num, 0
+
+    csv.field_size_limit(MAX_ROW_SIZE)
+    literal_quotes = delimiter == "\t" and _has_bare_quotes(read_records(csv.QUOTE_MINIMAL))
     if literal_quotes:
         source.notes.append("quotation marks were read as text, since they do not enclose whole cells")
-    records = reader(csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL)
-    line = header_line
+    records = read_records(csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL)
     try:
         header = [name.strip(_BLANK) for name in next(records, [])]
-        for name in header:
-            if header.count(name) > 1 and fold(name) in source.header_names:
+        for name, count in Counter(header).items():
+            if count > 1 and fold(name) in source.header_names:
                 source.fail(f"line {line} names the column {name!r} twice", "rename one of them")
         while header and not header[-1]:
             header.pop()
-        line = header_line + records.line_num
         for cells in records:
             if any(cell.strip(_BLANK) for cell in cells[len(header) :]):
                 source.fail(
@@ -297,21 +385,20 @@ def _table(source: Source, text: io.TextIOWrapper) -> Rows:
             stripped = [cell.strip(_BLANK) for cell in cells[: len(header)]]
             if any(stripped) and stripped != header:
                 yield f"line {line}", dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
-            line = header_line + records.line_num
-    except csv.Error as error:
-        if "field limit" in str(error):
-            refuse_large_row(source, f"line {line}")
+    except csv.Error:
         source.fail(f"line {line} has a stray or unclosed quote", 'close it, and write a quote inside a cell as ""')
 
 
-def _find_header(source: Source, lines: list[str]) -> tuple[str, int]:
+def _find_header(source: Source, lines: Iterable[str]) -> tuple[str, int]:
     """Return the delimiter and number of the first line that names two known columns, else of the likeliest line."""
     best, best_rank = (",", 1), (0, False)
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
-            names = [fold(name).strip('"') for name in line[:_CHUNK_SIZE].split(delimiter)]
+            names = [fold(name).strip('"') for name in line[:_HEADER_SEARCH_WIDTH].split(delimiter)]
             known = sum(name in source.header_names for name in names)
-            rank = (min(known, 2), sum(map(bool, names)) > 1)
+            rank = (known, sum(map(bool, names)) > 1)
+            if known >= 2:
+                return delimiter, number
             if rank > best_rank:
                 best, best_rank = (delimiter, number), rank
     return best

@@ -3,18 +3,17 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from plain_rlvr.data import files, functions, word_problems
-from plain_rlvr.data.files import Row, Rows, Source, first_line
+from plain_rlvr.data.files import SPLIT_WORD, Row, Rows, Source, choose_split, first_line
 
-_DATA_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
+_DATA_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv)(\.gz)?(?=:[^/]*$|$)", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:(?::([^:]+))?:([^:]+))?")
-_SPLIT_WORD = re.compile("train|test|validation|valid|val|dev|eval")
-_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_WORD.pattern})(?:ing|uation)?(?:set|data)?(?![a-z])")
+_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORD.pattern})(?:ing|uation)?(?:set|data)?(?![a-z])")
 _DEFAULT_CONFIGS = {"openai/gsm8k": "main"}
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
 
@@ -47,7 +46,7 @@ def is_function(name: str) -> bool:
 def read(source: Source) -> Rows:
     """Yield the rows of a file, a folder, a function, a Hub data set or the built-in word problems, in order."""
     path = Path(source.name).expanduser()
-    folder, _, split = str(path).rpartition(":")
+    location, _, split = str(path).rpartition(":")
     hub_id = _HUB_ID.fullmatch(source.name)
     try:
         if source.name.partition(":")[0] == "word-problems":
@@ -55,40 +54,23 @@ def read(source: Source) -> Rows:
         elif is_function(source.name):
             lines = (functions.shared.get(source.name) or functions.json_lines(source)).splitlines()
             yield from ((f"row {number}", files.parse_json(line)) for number, line in enumerate(lines, 1))
-        elif path.is_file():
-            yield from files.read(source, path)
-        elif source.name and path.is_dir():
-            yield from _folder(source, path, None)
-        elif folder and Path(folder).is_dir():
-            yield from _folder(source, Path(folder), split)
+        elif path.is_file() or (source.name and path.is_dir()):
+            yield from _local(source, path, None)
+        elif location and Path(location).exists():
+            yield from _local(source, Path(location), split)
         elif hub_id and not _DATA_SUFFIX.search(source.name):
             yield from _hub(source, *hub_id.groups())
         else:
             source.fail("no such file or folder", "check the path, or give a Hub id as org/name[:config][:split]")
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         source.fail(f"cannot be read ({first_line(error)})", "check its permissions, and that the copy is complete")
 
 
 # Data sets with splits
 
 
-def _choose_split(source: Source, splits: Collection[str], requested: str | None) -> str:
-    """Return the requested split, else the usual one for training or evaluation, else the only one."""
-    usual = ["test", "validation", "val", "valid", "dev", "eval"] if source.is_evaluation else ["train"]
-    found = [split for split in ([requested] if requested else usual) if split in splits]
-    if not found and (requested or len(splits) != 1):
-        source.fail(
-            f"has no split named {requested or usual[0]!r}",
-            f"end the name with one of {', '.join(':' + split for split in splits)}",
-        )
-    chosen = found[0] if found else next(iter(splits))
-    if not requested:
-        source.notes.append(f"split: {chosen}")
-    return chosen
-
-
 def _word_problems(source: Source) -> Rows:
-    split = _choose_split(source, ["train", "test"], source.name.partition(":")[2])
+    split = choose_split(source, ["train", "test"], source.name.partition(":")[2])
     for number, row in enumerate(word_problems.rows(split), 1):
         yield f"row {number}", row
 
@@ -105,7 +87,7 @@ def _hub(source: Source, repository: str, config: str | None, split: str | None)
         if source.is_evaluation:
             advice += ", or train without evaluation: --eval-every 0"
         source.fail(f"is not a local path and could not be loaded from the Hub ({first_line(error)})", advice)
-    yield from _dataset(source, splits[_choose_split(source, list(splits), split)])
+    yield from _dataset(source, splits[choose_split(source, list(splits), split)])
 
 
 def _dataset(source: Source, dataset: Any) -> Rows:
@@ -113,7 +95,14 @@ def _dataset(source: Source, dataset: Any) -> Rows:
     yield from files.read_arrow(source, dataset.with_format("arrow").iter(files.BATCH_ROWS))
 
 
-# Folders
+# Files and folders
+
+
+def _local(source: Source, path: Path, split: str | None) -> Rows:
+    for row in _folder(source, path, split) if path.is_dir() else files.read(source, path, split):
+        if split and not source.split:
+            source.fail("has no splits", f"remove :{split}")
+        yield row
 
 
 def _folder(source: Source, folder: Path, split: str | None) -> Rows:
@@ -132,9 +121,7 @@ def _saved_dataset(source: Source, folder: Path, split: str | None) -> Rows:
     except (ValueError, KeyError, IndexError) as error:
         source.fail(f"is a damaged or empty save_to_disk folder ({first_line(error)})", "save it again")
     if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[_choose_split(source, list(dataset), split)]
-    elif split:
-        source.fail("has no splits", f"remove :{split}")
+        dataset = dataset[choose_split(source, list(dataset), split)]
     return _dataset(source, dataset)
 
 
@@ -145,8 +132,7 @@ def _apps_problem(source: Source, folder: Path) -> Row:
         if path.exists():
             if path.stat().st_size > files.MAX_ROW_SIZE:
                 files.refuse_large_row(source, str(path))
-            text = path.read_text(files.encoding_of(source, path), errors="strict" if source.encoding else "replace")
-            row[path.stem] = text.removeprefix("\ufeff")
+            row[path.stem] = path.read_text(files.encoding_of(replace(source, name=str(path)), path))
     return row
 
 
@@ -162,20 +148,21 @@ def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
         by_split.setdefault(named[-1] if named else joined.get(path, "other"), []).append(path)
     if not by_split:
         source.fail("holds no data files", "give a JSONL, JSON, Parquet, CSV or TSV file, or a folder of them")
-    split = split and split.removesuffix("ing")
-    chosen = by_split["other" if set(by_split) == {"other"} and not split else _choose_split(source, by_split, split)]
+    has_splits = set(by_split) != {"other"}
+    chosen = by_split[choose_split(source, by_split, split) if has_splits else "other"]
     for label, paths in {"files": chosen, "skipped": sorted(set(visible) - set(chosen))}.items():
         if paths:
             more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
             source.notes.append(f"{label}: {', '.join(map(str, paths[:10]))}{more}")
     for file in chosen:
-        part = replace(source, name=str(folder / file), on_repeat=None)
-        for place, row in files.read(part, folder / file):
+        part = replace(source, name=str(folder / file), on_repeat=None, split=None if has_splits else source.split)
+        for place, row in _local(part, folder / file, None if has_splits else split):
+            source.split = source.split or part.split
             yield f"{file} {place}", row
 
 
 def _joined_splits(paths: list[Path]) -> dict[Path, str]:
     """Splits inside a word, as in `gsm8ktest`. Unlike `contest`, it has a sibling with another split in that place."""
-    found = [(path, x.string[: x.start()], x[0]) for path in paths for x in _SPLIT_WORD.finditer(str(path).lower())]
+    found = [(path, x.string[: x.start()], x[0]) for path in paths for x in SPLIT_WORD.finditer(str(path).lower())]
     splits_after = Counter(start for start, _ in {(start, split) for _, start, split in found})
     return {path: split for path, start, split in found if splits_after[start] > 1}

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from plain_rlvr.console import require
-from plain_rlvr.data.files import Row, first_line
+from plain_rlvr.data.files import Row, Source, encoding_of, first_line
 
 
 def read_template(path: str, flag: str) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        file = Path(path).expanduser()
+        return file.read_text(encoding_of(Source(path, flag), file))
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"error: {flag} {path}: cannot read it ({first_line(error)}); give a UTF-8 file") from None
 
