@@ -16,6 +16,9 @@ import tokenizers
 import transformers
 
 import prepare
+from plain_rlvr.data.cells import ChatFormat
+from plain_rlvr.data.columns import match_columns
+from plain_rlvr.data.rows import Options, read_row
 
 ROOT = Path(__file__).resolve().parents[2]
 BOS = 256
@@ -101,6 +104,48 @@ def test_usual_columns(load, row, answer):
     assert pairs(load([row])) == [("Q", answer)]
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"row": "#..####.#"}',
+        '{"row": "a #### b"}',
+        '["a #### b", "c"]',
+        "{'row': 'a #### b'}",
+        'It is {"row": "\\" #### b"}',
+        "..####..",
+        "####",
+        "#####  5",
+        "ID-####-7",
+        "S..#\n####\n#..E",
+        "#..# #### #..#",
+    ],
+)
+def test_hashes_that_mark_no_answer_stay(load, answer):
+    assert pairs(load([{"question": "Q", "answer": answer}])) == [("Q", answer)]
+
+
+@pytest.mark.parametrize("final", ["18", "..####..", '{"row": "a #### b"}', "C#"])
+@pytest.mark.parametrize("work", ["", "So ", 'She said: "5, \'tis #### so".\n', 'A board, 5" long, "\n'])
+def test_a_free_standing_mark_gives_the_answer(load, work, final):
+    assert pairs(load([{"question": "Q", "answer": f"{work}#### {final}"}])) == [("Q", final)]
+
+
+@pytest.mark.parametrize(
+    ("row", "answer_key"),
+    [
+        ({"question": "Q", "gold": ""}, "gold"),
+        ({"question": "Q", "input_output": '{"inputs": ['}, None),
+        ({"question": "Q", "input_output": '{"inputs": ['}, "input_output"),
+        ({"question": "Q", "test": "assert f("}, None),
+        ({"question_content": "Q", "public_test_cases": "[]"}, None),
+    ],
+)
+def test_a_row_without_a_usable_answer_is_kept_if_none_is_needed(row, answer_key):
+    options = Options(None, answer_key, None, "", None, ChatFormat(), True, (), needs_answer=False)
+    problem, _ = read_row(row, match_columns(list(row), None, answer_key, False, set()), options)
+    assert (problem.prompt, problem.answer) == ("Q", None)
+
+
 def test_keys_name_columns_and_only_evaluation_falls_back(load):
     keys = {"prompt_key": "TASK.text", "answer_key": "gold.1"}
     rows = [{"question": "other", "task": {"text": "Q"}, "gold": [3, 4]}]
@@ -142,6 +187,7 @@ def test_a_worked_reply_is_not_shown_to_the_model(load):
         ([{"problem": "Q", "answer": None, "solution": "text"}], "answer column is missing or empty"),
         ([{"question": "Q", "Answer": 1, "ANSWER": 2}], "line 1: the columns 'Answer' and 'ANSWER'"),
         ([{"question": ["Q", "R"], "answer": 1}], "line 1: the prompt is neither text nor"),
+        ([{"prompt": '[{"role": "user", "content": "Q', "answer": 1}], "line 1: .*messages, but is not valid JSON"),
         ([{"question": "Q\ud83d", "answer": 1}], "line 1: .*broken character"),
         ([{"question": "Q" * 200, "answer": 1}], "no usable rows.*raise --max-prompt-tokens"),
     ],

@@ -77,7 +77,7 @@ def load(
     converts_tests = converts_tests and answer_key != "none"
     markers = prompts.turn_markers(tokenizer, chat)
     options = Options(prompt_key, answer_key, template, instruction, system_prompt, chat, converts_tests, markers)
-    options = replace(options, needs_answer=needs_answer)
+    options = replace(options, needs_answer=needs_answer or bool(answer_key))
     known = [*KNOWN_NAMES, *filter(None, [prompt_key, answer_key]), *(template.names if template else ())]
     header_names = {fold(spelling) for name in known for spelling in (name, name.split(".")[0])}
 

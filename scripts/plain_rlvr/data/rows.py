@@ -32,11 +32,13 @@ class Options:
 
 
 def read_row(row: Row, columns: Columns, options: Options) -> tuple[Problem | None, Notes]:
-    """The problem is None if the row lacks a prompt or an answer. Raises ValueError for a broken row."""
+    """Return the row's problem, or None if it lacks a prompt or a needed answer. Raises ValueError if it is broken."""
     notes: Notes = []
     prompt_column, value = first_filled(row, columns.prompt)
     if options.template:
         prompt_column, value = "--prompt-template", options.template.render(row)
+    elif value is None and not options.prompt_key and "public_test_cases" in row:  # LiveCodeBench
+        prompt_column, value = "question_content", row.get("question_content")
     answer_column, reference = first_filled(row, columns.answer)
     prompt, answer = cells.as_prompt(value), cells.as_answer(reference, answer_column)
     tests: dict[str, Any] | None
@@ -45,8 +47,6 @@ def read_row(row: Row, columns: Columns, options: Options) -> tuple[Problem | No
     elif columns.code and ("assert" in str(row[columns.script]) if columns.script else not answer):
         prompt, answer, answer_column = code_problem(prompt, value, row, columns.code)
     elif options.converts_tests and (tests := published_tests(reference, row)):
-        if not (prompt or options.prompt_key or options.template):  # LiveCodeBench
-            prompt_column, prompt = "question_content", as_text(row.get("question_content"))
         prompt, answer = with_calling_hint(prompt, tests, row), tests
         answer_column = answer_column or "public_test_cases, private_test_cases"
     elif columns.has_parts and isinstance(prompt, str) and prompt:
@@ -59,7 +59,7 @@ def read_row(row: Row, columns: Columns, options: Options) -> tuple[Problem | No
         notes.append(("finding", "reply"))
     if prompt:
         notes.append(("prompt", prompt_column))
-    if has_answer := answer or options.answer_key == "none" or not (options.needs_answer or options.answer_key):
+    if has_answer := answer or options.answer_key == "none" or not options.needs_answer:
         notes.append(("answer", answer_column or "nowhere"))
     if not prompt or not has_answer:
         return None, [*notes, ("finding", "no answer" if prompt else "no prompt")]
