@@ -156,7 +156,7 @@ def test_every_row_is_read(load, name, answers):
             [{"problem": "Q", "solution": "First add the two parts, and then you have the whole sum."}],
             "column solution",
         ),
-        ([{"train": [{"question": "Q", "answer": 1}], "test": [{"question": "R", "answer": 2}]}], "skipped: test"),
+        ([{"train": [{"question": "Q", "answer": 1}], "test": [{"question": "R", "answer": 2}]}], "split: train"),
     ],
 )
 def test_the_report(load, content, reported):
