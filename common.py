@@ -44,7 +44,8 @@ from plain_rlvr.rollout.response import NO_IDS, UNSCORED, Group, Response, has_e
 from plain_rlvr.run.loop import Run
 from plain_rlvr.run.models import load_critic, load_policy, load_reference
 from plain_rlvr.run.setup import Setup
-from plain_rlvr.settings import Args, parse_args, require_nonnegative
+from plain_rlvr.settings import Args, require_nonnegative
+from plain_rlvr.storage.resume import parse_args
 
 # fmt: off
 __all__ = [
@@ -201,6 +202,7 @@ class Sampler:
         for name, problems in self._task.evaluation.items():
             groups = self._begin(problems, how, _EVALUATED, first_draw=0)
             self._finish(groups, how, for_training=False)
+            self._engines.cast_votes(groups)
             self._monitor.add_evaluation(name, groups)
             yield name, groups
 
@@ -231,7 +233,8 @@ class Sampler:
         seed = self._args.eval_seed if series == _EVALUATED and self._args.eval_seed is not None else self._args.seed
         for index, problem in enumerate(problems):
             seeds = [_response_seed(seed, series, first_draw + index, sample) for sample in range(how.group_size)]
-            prompt, prefix = torch.tensor(self._task.encode(problem)), how.prefixes[index] if how.prefixes else NO_IDS
+            prompt = torch.tensor(self._task.encode(problem, whole=series == _EVALUATED))
+            prefix = how.prefixes[index] if how.prefixes else NO_IDS
             groups.append(new_group(problem, prompt, seeds, how.max_new_tokens, prefix_ids=prefix, on_policy=on_policy))
         return groups
 
@@ -341,9 +344,9 @@ def predict(model: Model, batch: Batch, rows: Tensor | None = None, *, entropy: 
 
 def _majority_is_right(group: list[Response]) -> bool:
     """Responses without an answer do not vote, and a tie goes to the answer that was sampled first."""
-    voters = [response for response in group if response.result.extracted is not None]
-    votes = Counter(response.result.extracted for response in voters)
-    return bool(voters) and max(voters, key=lambda response: votes[response.result.extracted]).correct == 1
+    voters = [response for response in group if response.vote is not None]
+    votes = Counter(response.vote for response in voters)
+    return bool(voters) and max(voters, key=lambda response: votes[response.vote]).correct == 1
 
 
 def _pass_at(size: int, group: Group) -> float:
@@ -364,9 +367,10 @@ def evaluation_metrics(groups: list[Group]) -> dict[str, float]:
         "score": np.mean([response.score for response in responses]),
         "finished": np.mean([not response.truncated for response in responses]),
         "response_length": np.mean([len(response.ids) for response in responses]),
+        "problems": len(groups),
     }
-    if any(response.has_failed for response in responses):  # these count as wrong
-        metrics["failed"] = np.mean([response.has_failed for response in responses])
+    if failed := np.mean([response.has_failed for response in responses]):  # these may have been right
+        metrics |= {"failed": failed, "upper_bound": accuracy.mean() + failed}
     # A reward file without `extract` gives nothing to vote on.
     if any(response.result.extracted is not None or response.result.status == "no_answer" for response in responses):
         metrics[f"maj@{k}"] = np.mean([_majority_is_right(group) for group in groups])

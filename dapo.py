@@ -363,6 +363,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "data": "openai/gsm8k:main:train",
         "eval_data": ("openai/gsm8k:main:test",),
         "eval_samples": 4,
+        "eval_top_p": 1.0,
         "eval_every": 20,
         "save_every": 20,
         "max_prompt_tokens": 512,
@@ -379,6 +380,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup_steps": 10,
         "warmup_from_zero": True,
         "long_prompts": "cut",
+        "keep_overlap": True,
     },
 }
 

@@ -302,8 +302,8 @@ def check_args(args: Args) -> None:
         common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
         responses = args.prompts_per_step * args.group_size
         common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
-    if args.steps <= args.critic_warmup_steps:
-        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
+    trains_policy = args.steps > args.critic_warmup_steps or args.is_given("critic_warmup_steps")
+    common.require(trains_policy, "all of --steps would train only the critic; set --critic-warmup-steps or more steps")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -333,6 +333,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "data": "openai/gsm8k:main:train",
         "eval_data": ("openai/gsm8k:main:test",),
         "eval_samples": 4,
+        "eval_top_p": 1.0,
         "eval_every": 20,
         "save_every": 20,
         "max_prompt_tokens": 512,

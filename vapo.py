@@ -333,14 +333,14 @@ def check_args(args: Args) -> None:
     common.require(args.epochs > 0, "--epochs must be at least 1")
     common.require(max(args.gamma, args.lam) <= 1, "--gamma and --lam must be at most 1")
     common.require(args.alpha > 0 and args.lam_min <= 1, "--alpha must be above 0, and --lam-min at most 1")
-    if args.length_adaptive_gae and args.lam != Args.lam:
-        common.warn("--lam has no effect without --no-length-adaptive-gae; --lam-min bounds the adaptive λ")
+    if args.is_given("lam"):
+        common.require(not args.length_adaptive_gae, "--lam needs --no-length-adaptive-gae; or bound λ by --lam-min")
     if args.kl_target is not None:
         common.require(args.kl_coef and args.kl_target, "--kl-target must be above 0, and needs a --kl-coef to adapt")
         responses = args.prompts_per_step * args.group_size
         common.require(args.kl_horizon > responses / 5, "--kl-horizon is so short that β could turn negative; raise it")
-    if args.steps <= args.critic_warmup_steps:
-        common.warn("all of --steps are --critic-warmup-steps, so only the critic will be trained")
+    trains_policy = args.steps > args.critic_warmup_steps or args.is_given("critic_warmup_steps")
+    common.require(trains_policy, "all of --steps would train only the critic; set --critic-warmup-steps or more steps")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -372,6 +372,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "data": "openai/gsm8k:main:train",
         "eval_data": ("openai/gsm8k:main:test",),
         "eval_samples": 4,
+        "eval_top_p": 1.0,
         "eval_every": 20,
         "save_every": 20,
         "max_prompt_tokens": 512,

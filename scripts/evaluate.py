@@ -6,7 +6,8 @@ python scripts/evaluate.py --model runs/dapo-Qwen2.5-1.5B-seed0 --data math500.j
 import json
 import math
 import os
-import sys
+import re
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +15,11 @@ from typing import Any, Literal
 import tyro
 
 from plain_rlvr import use_own_scripts
+from plain_rlvr.rewards.pool import BUILT_IN
 from plain_rlvr.run import report
-from plain_rlvr.settings import LaunchArgs, PromptArgs, RewardArgs, take_sources
-from plain_rlvr.storage import atomic, saved_models
-from plain_rlvr.storage.run_record import locate, read_config, reward_as_it_ran
+from plain_rlvr.settings import LaunchArgs, PromptArgs, RewardArgs, command_line, take_sources
+from plain_rlvr.storage import atomic, resume, saved_models
+from plain_rlvr.storage.run_record import CODE_SECONDS, locate, read_config, reward_as_it_ran
 
 use_own_scripts()
 import common
@@ -25,10 +27,10 @@ import common
 
 @dataclass(kw_only=True)
 class Args(LaunchArgs, PromptArgs, RewardArgs):
-    """Report avg@k, pass@1 to k and maj@k. For a run, its checkpoints and best/, what is left at None is the run's.
+    """Report avg@k, pass@1 to k and maj@k. For a run and any model in its folder, what is left at None is the run's.
 
-    So is --continue-final-message, if the run had it. An empty --prompt-template turns the run's off. Without a run,
-    rewards and prompts have the defaults of training: --reward math, --chat-template auto and --long-prompts drop.
+    So is --continue-final-message, if the run had it. An empty --prompt-template turns the run's off. A reward file or
+    a row function runs only if you name it. Without a run, the defaults are --reward math and --chat-template auto.
     """
 
     model: str
@@ -42,7 +44,7 @@ class Args(LaunchArgs, PromptArgs, RewardArgs):
     problems: int | None = None
     """Use only the first so many problems of each set. By default all, even if the run used fewer."""
     max_prompt_tokens: int | None = None
-    """By default 1,024."""
+    """The room that the engine reserves for a prompt. A longer prompt raises it, so every problem is asked whole."""
     max_new_tokens: int | None = None
     """By default 1,024."""
     max_turns: int | None = None
@@ -76,9 +78,9 @@ _DEFAULTS: dict[str, Any] = {
     "eval_top_p": 1.0,
     **vars(RewardArgs()),
     **vars(PromptArgs()),
-    "max_prompt_tokens": 1024,
+    "max_prompt_tokens": 1,
     "max_new_tokens": 1024,
-    "max_turns": 1,
+    "max_turns": None,
     "temperature": 1.0,
     "seed": 0,
     "eval_seed": None,
@@ -87,20 +89,33 @@ _DEFAULTS: dict[str, Any] = {
 _OWN_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top_p"}
 
 
+def settings_of_run(args: Args) -> dict[str, Any]:
+    """Read the settings of the run that holds the model, with paths as they are now. They never name code to run."""
+    run = saved_models.run_of(args.model)
+    if not run and Path(args.model).expanduser().is_dir():  # such as model/ or best/
+        run = saved_models.run_of(str(Path(args.model).expanduser().resolve().parent))
+    if not run:
+        return {}
+    config = read_config(run)
+    settings = config["settings"]
+    is_built_in = re.fullmatch(rf"({'|'.join(BUILT_IN)})(:\w+)?", settings["reward"])
+    common.require(
+        args.reward or is_built_in,
+        f"{run} was scored by a Python file, which runs only if you name it. If you trust it, add "
+        + shlex.join(["--reward", reward_as_it_ran(run, config)]),
+    )
+    if args.data is None:
+        settings["eval_data"] = resume.evaluation_sources(run, config, "--data")
+    for name in ("chat_template", "prompt_template", "response_template"):
+        settings[name] = settings.get(name) and locate(run, settings[name])
+    if seconds := config.get("task", {}).get("code_seconds"):
+        os.environ.setdefault(CODE_SECONDS, str(seconds))
+    return {name: value for name, value in settings.items() if value is not None and name != "max_prompt_tokens"}
+
+
 def sampling_settings(args: Args) -> common.Args:
-    """Each setting from its flag, else from the run, else the default."""
-    model = saved_models.pin(args.model)
-    is_best = Path(model, "manifest.json").exists() and Path(model).name == "best"
-    run = saved_models.run_of(str(Path(model).parent) if is_best else args.model)
-    config = read_config(run) if run else {}
-    of_run = config.get("settings", {})
-    if run and config.get("reward_file") and args.reward is None:
-        of_run["reward"] = reward_as_it_ran(run, config)
-    if run:
-        sources = [source.partition(":") for source in of_run["eval_data"]]  # a split may follow the path
-        of_run["eval_data"] = tuple(locate(run, path) + colon + split for path, colon, split in sources)
-        templates = ("chat_template", "prompt_template", "response_template")
-        of_run |= {name: locate(run, of_run[name]) for name in templates if of_run.get(name)}
+    """Take each setting from its flag, else from the run, else the default."""
+    model, of_run = saved_models.pin(args.model), settings_of_run(args)
     if args.seed is not None:
         of_run["eval_seed"] = None
     settings = {}
@@ -108,6 +123,8 @@ def sampling_settings(args: Args) -> common.Args:
         given = getattr(args, _OWN_NAMES.get(name, name))
         settings[name] = of_run.get(name, default) if given is None or given is False else given
     common.require(settings["eval_data"], "name the problems with --data")
+    if settings["max_turns"] is None:  # so that it does not count as given
+        del settings["max_turns"]
     return Settings(
         template_is_optional=args.prompt_template is None and args.data is None,
         model=model,
@@ -134,6 +151,7 @@ def main(args: common.Args) -> None:
         setup = common.Setup(args)
     except SystemExit as error:  # here that flag has another name
         raise SystemExit(str(error).replace("--eval-data", "--data")) from None
+    setup.monitor.stops_evaluations = False
     sampler = common.Sampler(setup)
     common.load_policy(setup, None)
     results: dict[str, Any] = {}
@@ -153,8 +171,11 @@ def main(args: common.Args) -> None:
         with atomic.explaining_write_errors(out):
             atomic.replace_json(out / "results.json", {"settings": settings, "results": results})
     common.say(f"The responses are in {responses}")
+    setup.ranks.gather(None)  # a rank that fails ends the job, so all wait until the results are written
+    failed = ", ".join(name for name, metrics in results.items() if "failed" in metrics)
+    common.require(not failed, f"--reward could not score all of {failed}, so its score is a range; see `error` there")
 
 
 if __name__ == "__main__":
-    words, sources = take_sources(sys.argv[1:], ["data"])
+    words, sources = take_sources(command_line(), ["data"])
     common.launch(main, sampling_settings(replace(tyro.cli(Args, args=words), **sources)))  # type: ignore[arg-type]

@@ -15,12 +15,11 @@ import tyro
 
 from plain_rlvr.console import require, say
 from plain_rlvr.data.cells import Problem
-from plain_rlvr.data.overlap import overlap
 from plain_rlvr.data.problems import Problems, load
 from plain_rlvr.data.prompts import encode, render
 from plain_rlvr.settings import DATA_SETTINGS, PromptArgs, take_sources
 
-__all__ = ["Problem", "Problems", "encode", "load", "main", "overlap"]
+__all__ = ["Problem", "Problems", "encode", "load", "main"]
 
 
 @dataclass(kw_only=True)

@@ -115,6 +115,7 @@ def evaluation_metrics(groups: list[list[Any]]) -> dict[str, float]:
         "score": statistics.fmean(response.score for response in responses),
         "finished": statistics.fmean(not response.truncated for response in responses),
         "response_length": statistics.fmean(len(response.ids) for response in responses),
+        "problems": len(groups),
     }
     all_wrong = [1.0] * len(groups)  # for each problem, the chance that every response drawn so far is wrong
     for drawn in range(1, k):
@@ -124,13 +125,13 @@ def evaluation_metrics(groups: list[list[Any]]) -> dict[str, float]:
         if drawn.bit_count() == 1:  # a power of two
             metrics[f"pass@{drawn}"] = 1 - statistics.fmean(all_wrong)
     if failed := statistics.fmean(response.result.status in ("error", "timeout") for response in responses):
-        metrics["failed"] = failed
+        metrics |= {"failed": failed, "upper_bound": statistics.fmean(accuracies) + failed}
     if any(response.result.extracted is not None or response.result.status == "no_answer" for response in responses):
         winners = []
         for group in groups:
-            votes = Counter(x.result.extracted for x in group if x.result.extracted is not None)
+            votes = Counter(x.vote for x in group if x.vote is not None)
             for answer, _ in votes.most_common(1):  # of equals, the one that was sampled first
-                winners.append(next(x for x in group if x.result.extracted == answer))
+                winners.append(next(x for x in group if x.vote == answer))
         metrics[f"maj@{k}"] = sum(winner.correct == 1 for winner in winners) / len(groups)
     return metrics
 

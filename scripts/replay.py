@@ -21,7 +21,7 @@ from unittest import mock
 
 import torch
 
-from plain_rlvr import COMMANDS, source_code, use_own_scripts
+from plain_rlvr import COMMANDS, settings, source_code, use_own_scripts
 from plain_rlvr.console import require, say, warn
 from plain_rlvr.distributed import devices, launch, machine
 from plain_rlvr.run.replay import Finished, RecordedSampler, Replay, ReplayRun
@@ -31,7 +31,7 @@ from plain_rlvr.storage import run_folder, run_record
 use_own_scripts()
 import common
 
-_BORROWED = "Args parse_args require require_nonnegative say warn LossAgg Problem Response Setup"
+_BORROWED = "Args require require_nonnegative say warn LossAgg Problem Response Setup"
 
 
 def _stand_in(replay: Replay) -> ModuleType:
@@ -41,6 +41,7 @@ def _stand_in(replay: Replay) -> ModuleType:
     vars(module).update({name: getattr(plain, name) for name in (plain.__all__ if plain else ())})
     run_class = type("Run", (ReplayRun,), {"replay": replay})
     vars(module).update(Run=run_class, Sampler=RecordedSampler, launch=lambda main, args: main(args))
+    vars(module).update(parse_args=settings.parse_args)  # which takes no settings from the run's later launches
     return module
 
 

@@ -3,11 +3,14 @@
 import argparse
 import functools
 import math
+import os
+import string
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, TypeVar
 
+import psutil
 import tyro
 
 from plain_rlvr.console import flag, outlive_readers, require, warn
@@ -22,8 +25,9 @@ class _Origin:
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         args = super().__new__(cls)
-        args.command_line = None
-        args.defaults = {x.name: x.default for x in fields(cls) if x.name not in given}  # type: ignore[arg-type]
+        defaults = {field.name: field.default for field in fields(cls)}  # type: ignore[arg-type]
+        left_out = {name: value for name, value in defaults.items() if name not in given}
+        args.command_line, args.defaults = None, left_out or defaults  # `dataclasses.replace` passes every setting
         return args
 
     def is_given(self, name: str) -> bool:
@@ -81,12 +85,14 @@ class PromptArgs:
     """auto is the tokenizer's own. none gives the model a lone message exactly as written. Or name a Jinja file."""
     chat_template_kwargs: str = ""
     """Variables for the chat template, as JSON: '{"enable_thinking": false}'."""
+    template_date: str | None = None
+    """The day that a chat template gets as today, as in 2025-03-17. By default that of the run's first launch."""
     continue_final_message: bool = False
     """A row's final assistant message is the start of the response, and not a solution to remove."""
     instruction: str | None = None
     """Text added to each bare question; '' adds nothing. By default it asks for the form that --reward reads."""
     long_prompts: Literal["drop", "cut"] = "drop"
-    """Leave out prompts over --max-prompt-tokens, or truncate them from the left. Both are reported."""
+    """Leave out training prompts over --max-prompt-tokens, or truncate them from the left. Both are reported."""
 
 
 @dataclass(kw_only=True)
@@ -146,6 +152,8 @@ class Args(LayoutArgs, LaunchArgs, PromptArgs, RewardArgs, PaperArgs):  # --help
     """Seeds the responses of evaluation. By default --seed does."""
     eval_every: int = 5
     """Steps between evaluations, besides one at the start and one at the end. 0 loads no evaluation data."""
+    keep_overlap: bool = False
+    """Train also on problems that an evaluation set repeats."""
     eval_problems: int | None = None
     """Evaluate on only the first so many problems of each set."""
     save_every: int = 5
@@ -178,7 +186,7 @@ class Args(LayoutArgs, LaunchArgs, PromptArgs, RewardArgs, PaperArgs):  # --help
     rank_timeout: float = 7200
     """Seconds that a rank waits for the others before it ends the job."""
     skip_checks: bool = False
-    """Start although a check of the driver, the compilers, the disk or host memory fails."""
+    """Start although a check of the driver, the compilers, the disk, file locks or host memory fails."""
     dry_run: bool = False
     """Print the settings, the memory plan and the data report, and load no weights."""
     plan_for: str | None = None
@@ -200,7 +208,7 @@ _POSITIVE = """
 
 def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
     """Read the command line. A preset changes the defaults, so explicit flags win over it."""
-    given = list(sys.argv[1:] if argv is None else argv)
+    given = command_line() if argv is None else list(argv)
     words, sources = take_sources(given, ["data", "eval_data"])
     parse = functools.partial(tyro.cli, schema, args=words)
     args = parse()
@@ -213,6 +221,19 @@ def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Se
         args.minibatch_size = _fit_minibatch(args.minibatch_size, args.prompts_per_step * args.group_size)
     args.command_line, args.defaults = given, {name: getattr(args, name) for name in left_out}
     return args
+
+
+def command_line() -> list[str]:
+    """Return the words after the script's name as the user typed them.
+
+    torchrun makes `$$` into `$` and fills in `${local_rank}`, so a rank takes the words from torchrun's own command.
+    """
+    words = sys.argv[1:]
+    if words and "LOCAL_RANK" in os.environ:
+        typed = psutil.Process(os.getppid()).cmdline()[-len(words) :]
+        if [string.Template(word).safe_substitute(local_rank=os.environ["LOCAL_RANK"]) for word in typed] == words:
+            return typed
+    return words
 
 
 def take_sources(words: Sequence[str], names: list[str]) -> tuple[list[str], dict[str, tuple[str, ...]]]:

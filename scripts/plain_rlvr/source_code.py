@@ -20,6 +20,7 @@ Files = dict[str, tuple[Path, bytes]]
 
 _PACKAGE = Path(__file__).resolve().parent
 _COMMON = COMMANDS.parent / "common.py"
+_LOADED = "common.py scripts/plain_rlvr/*.py scripts/verify_*.py scripts/score.py"
 _LIBRARIES = "plain-rlvr torch transformers peft datasets vllm math-verify numpy tyro wandb"
 
 
@@ -79,10 +80,10 @@ def describe_project() -> dict[str, Any]:
 
 
 def uncommitted_edits() -> bytes:
-    """A checkout's changes to common.py and scripts/, for `git apply`."""
-    new_files = _git("ls-files", "-z", "--others", "--exclude-standard", "scripts/plain_rlvr").decode().split("\0")
+    """A checkout's changes to the code that a run loads, for `git apply`. Other files may hold a token."""
+    new_files = _git("ls-files", "-z", "--others", "--exclude-standard", "scripts/plain_rlvr/*.py").decode().split("\0")
     added = [_git("diff", "--no-color", "--no-index", os.devnull, name) for name in new_files if name]
-    return b"".join([_git("diff", "--no-color", "HEAD", "--", "common.py", "scripts"), *added])
+    return b"".join([_git("diff", "--no-color", "HEAD", "--", *_LOADED.split()), *added])
 
 
 def _git(*words: str) -> bytes:

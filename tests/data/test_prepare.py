@@ -18,6 +18,7 @@ import transformers
 import prepare
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.data.columns import match_columns
+from plain_rlvr.data.overlap import repeats
 from plain_rlvr.data.rows import Options, read_row
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -247,13 +248,13 @@ def test_overlap_sees_through_instructions(load):
     held_out = {"how many legs  have 3 cats?": "012", "What is 2 + 3?": 5, "What is 12 + 3?": 15, "What is 1 + 4?": 5}
     bare = [{"question": text, "answer": answer} for text, answer in held_out.items()]
     train, evaluation = load(wrapped), load(bare, instruction="Put the final answer in a box.")
-    assert prepare.overlap(train, evaluation) == prepare.overlap(evaluation, train) == 2
-    assert prepare.overlap(train, load(bare[:1])) == 1
-    assert prepare.overlap(evaluation, evaluation) == 4
+    assert repeats(train.problems, evaluation.problems) == repeats(evaluation.problems, train.problems) == {0, 1}
+    assert repeats(train.problems, load(bare[:1]).problems) == {0}
+    assert repeats(evaluation.problems, evaluation.problems) == {0, 1, 2, 3}
 
 
 def problem_set(cells):
-    return prepare.Problems("", [prepare.Problem(question, answer, {}) for question, answer in cells], "", "")
+    return [prepare.Problem(question, answer, {}) for question, answer in cells]
 
 
 def test_overlap_equals_a_comparison_of_every_pair():
@@ -262,8 +263,13 @@ def test_overlap_equals_a_comparison_of_every_pair():
         train, held_out = (
             [(" ".join(rng.choices("abcde", k=rng.randint(1, 9))), rng.choice("AB")) for _ in range(20)] for _ in "12"
         )
-        expected = sum(any(q == r or (a == b and (q in r or r in q)) for r, b in train) for q, a in held_out)
-        assert prepare.overlap(problem_set(train), problem_set(held_out)) == expected
+        train = list(dict(train).items())
+        expected = {
+            place
+            for place, (q, a) in enumerate(train)
+            if any(q == r or (a == b and (q in r or r in q)) for r, b in held_out)
+        }
+        assert repeats(problem_set(train), problem_set(held_out)) == expected
 
 
 @pytest.mark.parametrize("form", ["Which is {} + {}? A. one B. two C. three D. four", "Guess my number."])
@@ -272,7 +278,7 @@ def test_overlap_takes_linear_time_when_answers_are_few(form):
         rng = random.Random(0)
         sets = [problem_set((form.format(*rng.sample(range(999), 2)), "A") for _ in range(size)) for _ in "12"]
         began = time.process_time()
-        prepare.overlap(*sets)
+        repeats(*sets)
         return time.process_time() - began
 
     assert seconds(6000) < 100 * seconds(200)  # linear is 30 times, and quadratic 900
@@ -389,7 +395,7 @@ def test_published_code_sets():
 
 def test_the_built_in_word_problems_are_held_out():
     train, test = (prepare.load(f"word-problems:{split}", None, max_prompt_tokens=99) for split in ["train", "test"])
-    assert prepare.overlap(train, test) == 0
+    assert not repeats(train.problems, test.problems)
 
 
 # Command line

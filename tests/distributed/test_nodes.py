@@ -61,6 +61,33 @@ def test_two_nodes_train_as_one_rank_save_together_and_end_together(tmp_path):
         assert nodes[1].wait(timeout=60)
 
 
+ECHO = f"""
+import json, os, pathlib, sys
+sys.path.insert(0, {str(tiny.ROOT)!r})
+import common, grpo
+
+def main(args):
+    pathlib.Path(os.environ["RANK"]).write_text(args.instruction)
+
+common.launch(main, common.parse_args(grpo.Args, {{}}))
+"""
+
+
+@pytest.mark.parametrize("launcher", ["--nproc", "torchrun"])
+def test_flags_reach_every_rank_as_typed(tmp_path, launcher):
+    """slurm.sh passes its words on to torchrun as they are."""
+    (tmp_path / "echo.py").write_text(ECHO)
+    text = "Use $$x$$, $$$, ${local_rank} and $local_rank."
+    if launcher == "torchrun":  # a fork would not have its command line
+        start = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-id", "a"]
+        words = [*start, "--rdzv-conf", "store_type=file", "--rdzv-endpoint", tmp_path / "nodes", "--", "echo.py"]
+    else:
+        words = ["echo.py", "--nproc", "2"]
+    variables = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    done = tiny.run([sys.executable, *words, "--instruction", text], launcher == "--nproc", cwd=tmp_path, env=variables)
+    assert {path.read_text() for path in tmp_path.glob("[01]")} == {text}, done.stderr
+
+
 SLOW_SAVE = """
 import pathlib, signal, time
 signal.signal(signal.SIGTERM, lambda *_: pathlib.Path("signalled").touch())

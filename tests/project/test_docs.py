@@ -64,6 +64,7 @@ DAPO = AIME | {  # DAPO §3 and §4.1
 ORIGINAL = {  # what else the published run did
     "reward": "dapo",
     "legacy_accumulation": True,
+    "keep_overlap": True,
     "fixed_rounds": True,
     "warmup_steps": 10,
     "warmup_from_zero": True,

@@ -16,7 +16,7 @@ import tiny
 from tiny import ROOT
 
 LAYERS = [  # each imports only from itself and from those before it
-    *("", "console", "settings", "source_code"),
+    *("", "console", "settings", "flag_table", "source_code"),
     *("sandbox", "data", "rewards", "verifiers", "distributed", "storage", "model", "rollout", "run", "compat"),
 ]
 GROUPS, WITHOUT_TORCH = LAYERS[LAYERS.index("sandbox") :], LAYERS[: LAYERS.index("distributed")]
@@ -132,7 +132,7 @@ def test_the_folders_are_those_of_the_layout():
     assert folders == {*GROUPS, "papers", "project"} - {"compat"}  # test_release.py holds compat to its promise
 
 
-@pytest.mark.parametrize("folder", [ROOT, *sorted(ROOT.glob("tests/fixtures/release_*"))], ids=lambda x: x.name)
+@pytest.mark.parametrize("folder", [ROOT, *sorted(ROOT.glob("tests/fixtures/release_[12]"))], ids=lambda x: x.name)
 def test_scripts_use_only_what_common_offers(folder):
     nodes = [node for script in tiny.SCRIPTS for node in ast.walk(ast.parse((folder / f"{script}.py").read_text()))]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "common"}

@@ -1,12 +1,15 @@
 """The table over seeds against published t values and sums worked by hand, and what it says about awkward runs."""
 
 import json
+import shlex
 import subprocess
 import sys
 
 import pytest
+import tyro
 
 import compare
+import evaluate
 import tiny
 from plain_rlvr.run import seeds
 
@@ -16,7 +19,8 @@ def run(tmp_path):
     def write(name, seed, accuracy, config=None, last=2, k=4, **own):
         folder = tmp_path / name
         folder.mkdir()
-        settings = {"seed": seed, "out": name, "steps": 2, "lr": 1, "eval_samples": k, "eval_top_p": 1.0} | own
+        settings = {"seed": seed, "out": name, "steps": 2, "lr": 1, "eval_samples": k, "eval_top_p": 1.0}
+        settings |= {"eval_data": ["test.jsonl"], "reward": "math"} | own
         record = {"format_version": 1, "settings": settings, "versions": {}, "source": {"dapo.py": "aa"}}
         record["contents"] = {"the script": "dapo", "--data": "d", "--reward": "r"}
         (folder / "config.json").write_text(json.dumps(record | (config or {})))
@@ -67,43 +71,70 @@ def test_a_seed_counts_once(run):
         rows(first, run("b", 0, 0.5, eval_seed=3))
 
 
-def test_runs_without_a_result_are_named_and_never_change_the_baseline(run, capsys):
-    runs = [run("early", 0, 0.9, last=1), run("b", 0, 0.5, lr=2), run("null", 1, None, lr=2)]
+def test_a_variant_without_a_result_never_changes_the_baseline(run):
+    runs = [run("early", 0, 0.9, last=1), run("b", 0, 0.5, lr=2)]
     assert rows(*runs) == ["| `--lr 1` |  | no result |  |", "| `--lr 2` | 0 | 50.0 (one seed) | no seed in common |"]
-    warnings = capsys.readouterr().err
-    assert "early is left out: it has no step 2, and its log ends at 1" in warnings and "null is left out" in warnings
-    assert rows(*runs, step=0)[1] == "| `--lr 2` | 0, 1 | 10.0 ± 0.0 | +0.0 (one seed), paired only on 0 |"
+
+
+@pytest.mark.parametrize("lack", [{"accuracy": None}, {"accuracy": 0.9, "last": 1}])
+def test_a_mean_never_leaves_out_a_seed(run, lack):
+    runs = [run("a", 0, 0.5), run("crashed", 1, **lack)]
+    with pytest.raises(SystemExit, match="crashed has no eval/test/avg@k at step 2.*--step"):
+        rows(*runs)
+    assert rows(*runs, step=0) == ["| `the script dapo` | 0, 1 | 10.0 ± 0.0 |  |"]
+
+
+RECORDED = {"task": {"eval_contents": {"test": "old"}, "digest": "old"}, "project": {"a/verifiers/b.py": "old"}}
 
 
 @pytest.mark.parametrize(
-    ("change", "warning"),
+    ("change", "named"),
     [
-        ({"eval_top_p": 0.7}, "not evaluated alike: --eval-top-p is"),
-        ({"k": 8}, "not evaluated alike: --eval-samples is"),
-        ({"eval_seed": 8}, "not evaluated alike: --eval-seed is"),
-        ({"system_prompt": "Think."}, "not evaluated alike: --system-prompt is"),
-        ({"config": {"task": {"eval_contents": {"test": "new"}}}}, "not evaluated alike: test hash is"),
-        ({"config": {"task": {"digest": "new"}}}, "not evaluated alike: the hash of the reward's modules is"),
-        ({"config": {"project": {"common.py": "new"}}}, "differs between the runs, in common.py"),
+        ({"eval_top_p": 0.7}, "--eval-top-p"),
+        ({"eval_problems": 5}, "--eval-problems"),
+        ({"system_prompt": "Think."}, "--system-prompt"),
+        ({"config": {"task": {"eval_contents": {"test": "new"}}}}, "the prompts or answers of test"),
+        ({"config": {"task": {"digest": "new"}}}, "the reward's modules"),
+        ({"config": {"project": {"a/verifiers/b.py": "new"}}}, "the built-in verifiers"),
     ],
 )
-def test_unlike_runs_are_compared_with_a_warning(run, capsys, change, warning):
-    config = {"task": {"eval_contents": {"test": "old"}, "digest": "old"}, "project": {"common.py": "old"}}
-    assert "no result" not in seeds.compare([run("a", 0, 0.4, config), run("b", 1, 0.5, **change)])
-    assert warning in capsys.readouterr().err
+def test_unlike_evaluations_are_not_compared_but_other_metrics_are(run, change, named):
+    runs = [run("a", 0, 0.4, RECORDED), run("b", 1, 0.5, **change)]
+    with pytest.raises(SystemExit, match=f"not evaluated alike: they differ in {named}\\."):
+        rows(*runs)
+    assert "no result" not in seeds.compare(runs, ["loss"])
 
 
-def test_a_change_on_a_resume_is_named_unless_it_moves_no_metric(run, capsys):
-    earlier = json.loads((run("a", 0, 0.4) / "config.json").read_text())
-    rows(run("b", 0, 0.4, {"earlier": [earlier]}, lr=2, steps=3, last=3, eval_top_p=0.5, nproc=2))
-    assert "b differ in --lr, --eval-top-p;" in capsys.readouterr().err
+@pytest.mark.parametrize("change", [{"k": 8}, {"eval_seed": 8}, {"chat_template": "renamed.jinja"}])
+def test_other_samples_of_the_same_measurement_are_compared(run, change):
+    assert "no result" not in seeds.compare([run("a", 0, 0.4, RECORDED), run("b", 1, 0.5, **change)])
+
+
+def test_the_named_commands_give_the_same_weights_the_same_score(tmp_path, in_files):
+    flags = "--lr 0 --steps 1 --eval-every 1 --eval-samples 8"
+    tiny.train("grpo", tmp_path / "a", flags)
+    tiny.train("dapo", tmp_path / "b", f"{flags} --temperature 0.5")
+    with pytest.raises(SystemExit, match="--temperature") as refusal:
+        rows(tmp_path / "a", tmp_path / "b")
+    for line in str(refusal.value).splitlines()[1:]:
+        evaluate.main(evaluate.sampling_settings(tyro.cli(evaluate.Args, args=shlex.split(line)[2:])))
+    assert tiny.log(tmp_path / "a/evaluation", "responses") == tiny.log(tmp_path / "b/evaluation", "responses")
+
+
+def test_a_run_that_changed_on_a_resume_is_no_seed_of_one_that_did_not(run):
+    earlier = json.loads((run("a", 0, 0.4, lr=2, eval_top_p=0.5) / "config.json").read_text())
+    runs = [run("b", 1, 0.4), run("c", 0, 0.4, {"earlier": [earlier]})]
+    names = [row.split(" | ")[0] for row in rows(*runs)]
+    assert names == ["| `changed on a resume: nothing`", "| `changed on a resume: ['--lr']`"]
+    with pytest.raises(SystemExit, match="--eval-top-p"):  # its first launch evaluated step 0
+        rows(*runs, step=0)
 
 
 def test_variants_are_named_by_source_and_as_plain_text(run):
-    edited = run("b", 0, 0.5, {"source": {"dapo.py": "bb"}}, instruction="a|`b`\n<i>\x1b")
-    assert [row.split(" | ")[0] for row in rows(run("a", 0, 0.4), edited)] == [
-        "| `--instruction None, dapo.py aa`",
-        r"| `` --instruction 'a\|`b`\n<i>\x1b', dapo.py bb ``",
+    edited = run("b", 0, 0.5, {"source": {"dapo.py": "bb"}}, wording="a|`b`\n<i>\x1b")
+    assert [row.split(" | ")[0] for row in rows(run("a", 0, 0.4, wording=None), edited)] == [
+        "| `--wording None, dapo.py aa`",
+        r"| `` --wording 'a\|`b`\n<i>\x1b', dapo.py bb ``",
     ]
     first, second = rows(run("c", 0, 0.4), run("d", 0, 0.4, only_here=1))
     assert "/c`" in first and "/d`" in second
@@ -122,8 +153,9 @@ def test_mistakes_are_named(run, tmp_path):
 
 def test_the_command_reads_released_runs_without_torch():
     runs = [tiny.ROOT / "tests/fixtures" / name for name in ("format_1/run", "release_2/project/run")]
-    done = subprocess.run([sys.executable, "-X", "importtime", compare.__file__, *runs], capture_output=True, text=True)
+    words = [compare.__file__, *runs, "--metric", "train/accuracy"]
+    done = subprocess.run([sys.executable, "-X", "importtime", *words], capture_output=True, text=True)
     assert done.returncode == 0 and "format_1/run has no record of its source" in done.stderr, done.stderr[-2000:]
     for path, row in zip(runs, done.stdout.splitlines()[2:], strict=True):
-        assert f"| {100 * tiny.log(path)[-1]['eval/test/avg@2']:.1f} (one seed) |" in row
+        assert f"| {100 * tiny.log(path)[-1]['train/accuracy']:.1f} (one seed) |" in row
     assert "torch" not in [line.split("|")[-1].strip() for line in done.stderr.splitlines()]

@@ -1,5 +1,6 @@
 """A user's mistake ends with a message that names it, before any weights load."""
 
+import dataclasses
 import shutil
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 
 import common
 import tiny
+import vapo
 from plain_rlvr.model import model_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -43,6 +45,9 @@ pytestmark = pytest.mark.usefixtures("in_files")
         ("ppo", "--critic-ranks 1", "leaves the actor none"),
         ("ppo", "--critic-model ./missing", "--critic-model ./missing"),
         ("vapo", "--kl-target 0.1", "needs a --kl-coef"),
+        ("vapo", "--lam 1", "--lam needs --no-length-adaptive-gae"),
+        ("vapo", "--lam=0.95", "--lam needs --no-length-adaptive-gae"),
+        ("grpo", "--template-date tomorrow", "--template-date tomorrow is not a day"),
     ],
 )
 def test_mistake(tmp_path, script, flags, message):
@@ -89,7 +94,19 @@ def test_a_dry_run_shows_settings_plan_report_and_prompt_and_writes_nothing(tmp_
     shown = capsys.readouterr()
     assert stop.value.code == 0 and not load.called and not (tmp_path / "run").exists()
     assert all(text in shown.out for text in ["clip_high = 0.28", "parallel: ddp", "6 problems", "1+1="])
-    assert "6 evaluation problems of train also occur" in shown.err
+    assert "6 training problems also occur in train, and are trained on" in shown.out
+
+
+@pytest.mark.parametrize("flags", ["--steps 20", "--preset gpu --steps 20", "--preset demo --steps 9"])
+def test_a_run_that_would_train_only_the_critic_needs_the_users_word(flags):
+    def check(words):
+        vapo.check_args(common.parse_args(vapo.Args, vapo.PRESETS, words.split()))
+
+    with pytest.raises(SystemExit, match="only the critic; set --critic-warmup-steps"):
+        check(flags)
+    check(f"{flags} --critic-warmup-steps 50")
+    vapo.check_args(vapo.Args(steps=20, critic_warmup_steps=50))
+    vapo.check_args(dataclasses.replace(vapo.Args(), lr=1.0))  # a copy has not been given --lam
 
 
 @pytest.mark.parametrize("script", ["dapo", "vapo"])

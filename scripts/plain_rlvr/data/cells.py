@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -36,6 +37,8 @@ class ChatFormat:
     kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     continues: bool = False
     """Whether a final assistant message is the start of the response."""
+    today: date = field(default_factory=date.today, compare=False)
+    """What the template's `strftime_now` formats."""
 
 
 @dataclass

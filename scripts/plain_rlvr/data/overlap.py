@@ -6,29 +6,38 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from plain_rlvr.data.cells import Problem, Prompt, as_messages
-from plain_rlvr.data.problems import Problems, short_key
+from plain_rlvr.data.problems import row_key, short_key
 
 
-def overlap(train: Problems, evaluation: Problems) -> int:
-    """Count evaluation problems that occur in training.
+def repeats(train: Sequence[Problem], evaluation: Sequence[Problem], sees_row: bool = False) -> set[int]:
+    """Find the places of the training problems that an evaluation problem repeats.
 
-    A problem counts if its question is there, ignoring case and spacing. It also counts if a training problem has the
-    same answer and, without each set's own instruction, one question contains the other.
+    The questions must be equal but for case and spacing. Or the answers are equal and, without each set's own
+    instruction, one question contains the other. A question that several training problems share, such as "Guess my
+    number", does not tell them apart: then the answer must be equal too, or the whole row if the reward `sees_row`.
     """
-    by_question: dict[str, list[int]] = defaultdict(list)
-    by_answer: dict[bytes, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index, (question, core, answer) in enumerate(_comparable(evaluation.problems)):
-        by_question[question].append(index)
+    questions, cores = set(), defaultdict(set)
+    for question, core, answer in _comparable(evaluation):
+        questions.add(question)
         if answer != short_key(None):
-            by_answer[answer][core].append(index)
-    indexes = {answer: _Index(cores) for answer, cores in by_answer.items()}
-    found: set[int] = set()
-    for question, core, answer in _comparable(train.problems):
-        found.update(by_question.pop(question, []))
-        for other in indexes[answer].candidates(core) if answer in indexes else []:
-            if other in core or core in other:
-                found.update(by_answer[answer].pop(other, []))
-    return len(found)
+            cores[answer].add(core)
+    indexes = {answer: _Index(texts) for answer, texts in cores.items()}
+
+    suspects: dict[str, list[int]] = defaultdict(list)
+    with_answer = set()
+    for place, (question, core, answer) in enumerate(_comparable(train)):
+        candidates = indexes[answer].candidates(core) if answer in indexes else []
+        if any(other in core or core in other for other in candidates):
+            with_answer.add(place)
+        if question in questions or place in with_answer:
+            suspects[question].append(place)
+
+    found, rows = set(), set(map(row_key, evaluation if sees_row else ()))
+    for places in suspects.values():
+        for place in places:
+            if len(places) == 1 or (row_key(train[place]) in rows if sees_row else place in with_answer):
+                found.add(place)
+    return found
 
 
 class _Index:

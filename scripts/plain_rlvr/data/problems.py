@@ -6,9 +6,10 @@ import hashlib
 import itertools
 import json
 import marshal
+import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -35,6 +36,12 @@ class Problems:
     """A hash of the prompts and answers, and of the rows if the reward sees them, whatever the file format."""
     sources: Sequence[str] = ()
     """The short name of each source."""
+    origins: frozenset[tuple[str, str | None]] = frozenset()
+    """Each source's full path or Hub id, with the split that was read."""
+
+    def without(self, ids: Collection[int]) -> "Problems":
+        """Leave out some problems, and number the others anew. The fingerprint stays that of all."""
+        return replace(self, problems=_Selection(self.problems, set(ids))) if ids else self
 
 
 def load(
@@ -52,6 +59,7 @@ def load(
     chat_template: str = "auto",
     chat_template_kwargs: str = "",
     continue_final_message: bool = False,
+    template_date: str | None = None,
     encoding: str | None = None,
     template_is_optional: bool = False,
     tools: list[dict[str, Any]] | None = None,
@@ -72,7 +80,7 @@ def load(
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
         raise SystemExit(f"error: --encoding {encoding!r} is unknown; give a name such as gbk or cp1251") from None
-    chat = prompts.chat_format(chat_template, chat_template_kwargs, continue_final_message)
+    chat = prompts.chat_format(chat_template, chat_template_kwargs, continue_final_message, template_date)
     template = PromptTemplate(prompt_template) if prompt_template else None
     converts_tests = converts_tests and answer_key != "none"
     markers = prompts.turn_markers(tokenizer, chat)
@@ -82,9 +90,11 @@ def load(
     header_names = {fold(spelling) for name in known for spelling in (name, name.split(".")[0])}
 
     problems, distinct, reports = _StoredProblems(chat), _Distinct(distinct_rows), []
-    fingerprint = hashlib.sha256(b"" if chat == ChatFormat() else json.dumps(vars(chat), sort_keys=True).encode())
+    chat_flags = {"continues": chat.continues, "kwargs": chat.kwargs, "template": chat.template}
+    fingerprint = hashlib.sha256(b"" if chat == ChatFormat() else json.dumps(chat_flags, sort_keys=True).encode())
     is_long = prompts.length_check(tokenizer, max_prompt_tokens, chat)
     names = sources.short_names([source] if isinstance(source, str) else source)
+    origins = set()
     for given, name in names.items():
         report = Report()
         origin = Source(given, flag, header_names, report.add_unread_repeat, encoding)
@@ -97,14 +107,17 @@ def load(
             report.add_kept(problem, place, markers)
             problems.append(problem, name)
             fingerprint.update(identity)
-        if not report.kept and not (problems and report.counts["repeated"] == report.rows > 0):
+        has_problems = report.kept or (problems and report.counts["repeated"] == report.rows > 0)
+        if not has_problems or not report.columns_used["answer"]:
             report.refuse(origin, max_prompt_tokens, prompt_key, answer_key)
         if report.counts["repeated"] and (report.unused or report.unused_numbers) and not distinct_rows:
             origin.notes.append("repeats may differ in other columns; prepare.py --distinct-rows keeps those that do")
         reports.append(report.text(origin, max_prompt_tokens))
+        path = given.removesuffix(f":{origin.split}")
+        origins.add((os.path.realpath(os.path.expanduser(path)), origin.split))
     problems.flush()
-    short = list(names.values())
-    return Problems("+".join(short), problems, "\n".join(reports), fingerprint.hexdigest()[:16], short)
+    short, digest = list(names.values()), fingerprint.hexdigest()[:16]
+    return Problems("+".join(short), problems, "\n".join(reports), digest, short, frozenset(origins))
 
 
 def _parse(
@@ -128,10 +141,16 @@ def _parse(
         report.columns_seen.update(dict.fromkeys(names))
         return match_columns(names, options.prompt_key, options.answer_key, is_named, empty), list(names)
 
+    unasked = []
     for place, row in itertools.chain(head, rows):
         try:
             columns, unseen = layout(tuple(row))
             problem, notes = read_row(row, columns, options)
+            if source.is_evaluation and not problem and "prompt" in dict(notes):  # it counts even without an answer
+                problem, notes = read_row(row, columns, replace(options, needs_answer=False))
+                notes = [(kind, name) for kind, name in notes if kind != "answer"]
+            elif source.is_evaluation and not problem and "answer" in dict(notes):
+                unasked.append(place)
             report.add_row(place, notes)
             if problem and (report.rows <= _CLOSELY_READ_ROWS or (unseen and any(map(row.get, unseen)))):
                 report.add_unused(row, problem.prompt, dict(notes), columns, options.template)
@@ -141,6 +160,8 @@ def _parse(
         if problem:
             problem.prompt = with_system(problem.prompt, options) if options.system_prompt else problem.prompt
             yield place, problem
+    if unasked and report.columns_used["prompt"]:
+        source.fail(f"{unasked[0]} has an answer but no prompt", "fix or remove it, as a set is scored whole")
 
 
 def _fits(template: PromptTemplate, row: Row) -> bool:
@@ -198,6 +219,23 @@ def short_key(value: Prompt | Answer) -> bytes:
         value = json.dumps(value, sort_keys=True)
     text = (value or "").encode()
     return text + b"\0" if len(text) < 15 else hashlib.sha256(text).digest()[:15]
+
+
+class _Selection(Sequence[Problem]):
+    """Some problems of a list, each with its place here as its id."""
+
+    def __init__(self, problems: Sequence[Problem], left_out: set[int]) -> None:
+        self._problems = problems
+        self._places = array.array("q", (place for place in range(len(problems)) if place not in left_out))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        selected = range(len(self))[index]
+        if isinstance(selected, range):
+            return [self[each] for each in selected]
+        return replace(self._problems[self._places[selected]], id=selected)
 
 
 class _StoredProblems(Sequence[Problem]):

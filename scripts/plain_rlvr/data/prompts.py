@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable
+from datetime import date
 from typing import Any
 
 from plain_rlvr.console import printable, require
@@ -18,8 +19,12 @@ _BREAK = "\ufdd1"  # likewise for other added tokens, which stay text only if th
 _OWN_WORDS = "\ufdd2"  # stands for what the model wrote
 
 
-def chat_format(template: str, kwargs: str, continues: bool) -> ChatFormat:
-    """Read --chat-template, --chat-template-kwargs and --continue-final-message."""
+def chat_format(template: str, kwargs: str, continues: bool, day: str | None = None) -> ChatFormat:
+    """Read --chat-template, --chat-template-kwargs, --continue-final-message and --template-date."""
+    try:
+        today = date.fromisoformat(day) if day else date.today()
+    except ValueError:
+        raise SystemExit(f"error: --template-date {day} is not a day such as 2025-03-17") from None
     try:
         variables = json.loads(kwargs or "{}")
     except ValueError:
@@ -28,7 +33,7 @@ def chat_format(template: str, kwargs: str, continues: bool) -> ChatFormat:
     require(isinstance(variables, dict), f"--chat-template-kwargs {kwargs} is not a JSON object such as {example}")
     text = template if template in ("auto", "none") else read_template(template, "--chat-template")
     require(text.strip(), f"--chat-template {template} is empty")
-    return ChatFormat(text, variables, continues)
+    return ChatFormat(text, variables, continues, today)
 
 
 def encode(problem: Problem, tokenizer: Any, max_prompt_tokens: int) -> list[int]:
@@ -249,7 +254,8 @@ def _apply_template(messages: list[dict[str, str]], tokenizer: Any, chat: ChatFo
     template = None if chat.template == "auto" else chat.template
     try:
         options = {name: value for name, value in options.items() if value is not None}
-        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **chat.kwargs | options)
+        variables = {"strftime_now": chat.today.strftime} | chat.kwargs | options
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
     except Exception as error:  # A template is a program, and may raise anything.
         roles = ", ".join(message["role"] for message in messages)
         problem = f"the chat template refuses a prompt with the roles {roles} ({str(error)[:300]})"

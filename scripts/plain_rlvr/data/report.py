@@ -84,7 +84,7 @@ class Report:
     ) -> None:
         """Record each text of the row that is in neither prompt nor answer, with a template that would add it."""
         shown = "\n".join(message["content"] for message in as_messages(prompt))
-        prompt_path, answer_column = columns.prompt.get(noted["prompt"], [noted["prompt"]]), noted["answer"]
+        prompt_path, answer_column = columns.prompt.get(noted["prompt"], [noted["prompt"]]), noted.get("answer", "")
         used = [*self.columns_used["prompt"], answer_column, *answer_column.split(", "), "prepared"]
         used += columns.code.values() if answer_column in columns.code.values() else []
         for path, value in _texts(row, [], used):

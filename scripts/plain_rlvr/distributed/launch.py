@@ -84,7 +84,8 @@ def run(ranks: int, python_args: Sequence[str], seconds_to_save: float = 600) ->
             shutdown_timeout=int(seconds_to_save),
         )
         try:
-            elastic_launch(config, sys.executable)(*python_args)
+            words = [word.replace("$", "$$") for word in python_args]  # torchrun reads each as a string.Template
+            elastic_launch(config, sys.executable)(*words)
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
             if failure.exitcode < 0:

@@ -34,7 +34,7 @@ def load_network(role: str, name: str, args: Args, plan: Plan, ranks: Ranks, *, 
     elif trains and not devices.is_accelerator(ranks.device):
         cpu.recompute_cheap_activations(network.lm)
     shard(network, saved_models.updater(files.updates, network.lm), plan, ranks, trains, moves)
-    if notice := network.choose_paths(args.max_prompt_tokens + args.max_new_tokens, ranks.device):
+    if notice := network.choose_paths(plan.max_tokens, ranks.device):
         warn(f"the {role} {notice}, which is slower")
     return network
 

@@ -52,6 +52,7 @@ class Plan(Layout):
     cache_bytes: int  # the sampler's KV cache on each rank
     training_bytes: int  # peak on the fullest GPU
     sampling_bytes: int
+    max_tokens: int  # of a prompt and its response
     max_sequences: int  # that an engine decodes at once
     disk_bytes: int
     host_bytes: int  # of each rank
@@ -64,7 +65,7 @@ def job_for(args: Any, **facts: Any) -> Job:
     """The job that a training script's flags or plan.py's describe, with the facts that no flag gives."""
     given = {name: getattr(args, name) for name in ["max_prompt_tokens", "max_new_tokens", "lora_rank", *_CHOICES]}
     given["parallel"] = None if args.parallel == "auto" else args.parallel
-    return Job(**given, **facts)
+    return Job(**given | facts)
 
 
 def make(job: Job) -> Plan:
@@ -92,6 +93,7 @@ def make(job: Job) -> Plan:
         cache_bytes=peaks["sampling"]["sampler cache"],
         training_bytes=max(total(terms) for name, terms in peaks.items() if name != "sampling"),
         sampling_bytes=total(peaks["sampling"]),
+        max_tokens=job.max_prompt_tokens + job.max_new_tokens,
         max_sequences=min(max(4 * _cached_sequences(job, layout), 256), 1024),  # most end far short of the limit
         disk_bytes=disk_bytes(job),
         host_bytes=host_bytes(job, layout),

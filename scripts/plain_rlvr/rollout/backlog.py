@@ -84,6 +84,21 @@ class Backlog:
         """A copy of all that a checkpoint needs, as JSON values and tensors."""
         return {"groups": list(map(to_plain, self.groups)), "recent": copy.deepcopy(self._recent), "taken": self._taken}
 
-    def load_state_dict(self, saved: dict[str, Any], problems: Sequence[Problem], max_new_tokens: int) -> None:
-        self.groups = [from_plain(group, problems[group["problem"]], max_new_tokens) for group in saved["groups"]]
-        self._recent, self._taken = saved["recent"], saved["taken"]
+    def load_state_dict(
+        self, saved: dict[str, Any], problems: Sequence[Problem], encode: Callable[[Problem], list[int]], limit: int
+    ) -> None:
+        """Take up the saved groups whose prompts the data still gives, wherever their problems now stand in it."""
+        prompts = [tuple(group["prompt_ids"].tolist()) for group in saved["groups"]]
+        found: dict[int, Problem] = {}
+        for number, group in enumerate(saved["groups"]):
+            if group["problem"] < len(problems) and tuple(encode(problems[group["problem"]])) == prompts[number]:
+                found[number] = problems[group["problem"]]
+        moved = {prompt for number, prompt in enumerate(prompts) if number not in found}
+        first_with: dict[tuple[int, ...], Problem] = {}
+        for problem in itertools.takewhile(lambda _: len(first_with) < len(moved), problems):
+            if (prompt := tuple(encode(problem))) in moved:
+                first_with.setdefault(prompt, problem)
+        self.groups, self._recent, self._taken = [], saved["recent"], saved["taken"]
+        for number, group in enumerate(saved["groups"]):
+            if own := found.get(number) or first_with.get(prompts[number]):
+                self.groups.append(from_plain(group, own, limit))

@@ -17,9 +17,10 @@ from plain_rlvr.model import packing
 from plain_rlvr.model.memory_plan import Plan
 from plain_rlvr.model.model import Model, offloaded
 from plain_rlvr.rewards.worker import Result
+from plain_rlvr.rollout import votes
 from plain_rlvr.rollout.dialogues import Dialogues
 from plain_rlvr.rollout.options import Options
-from plain_rlvr.rollout.response import Decoding, Response
+from plain_rlvr.rollout.response import Decoding, Group, Response
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.rollout.torch_engine import TorchEngine
 from plain_rlvr.rollout.vllm_engine import VllmEngine
@@ -134,6 +135,13 @@ class Engines:
             response.result = Result(**result)
         if self._is_awake:
             self._metrics.count("time/score", time.perf_counter() - began)
+
+    def cast_votes(self, groups: list[Group]) -> None:
+        """Find each scored response's `equal_answer`."""
+        cast = self._ranks.share_out(lambda own: [votes.cast(group, self._task.accepts) for group in own], groups)
+        self._stop_if_interrupted()
+        for response, vote in zip(itertools.chain(*groups), itertools.chain(*cast), strict=True):
+            response.equal_answer = vote
 
     def _stop_if_interrupted(self) -> None:
         if any(self._ranks.gather(self._interrupted.is_set())):

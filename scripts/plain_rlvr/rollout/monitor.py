@@ -50,6 +50,8 @@ class Monitor:
         self._args, self._task, self._metrics, self._state = args, task, metrics, state
         self.has_steps = False
         """Without a run there are no steps: then nothing is kept, and the reward is judged on each call."""
+        self.stops_evaluations = True
+        """Whether an evaluation in which the reward mostly failed ends the program before its results are known."""
         self._calls: list[Call] = []
         self._rewards = RewardMonitor(args.reward, task.reward.instruction)
         self._sampled: list[Response] = []  # in this step
@@ -71,7 +73,8 @@ class Monitor:
         problems = [{key: value for key, value in vars(x[0].problem).items() if key != "chat"} for x in groups]
         self._keep("evaluation_sets", name, groups, problems=problems)
         responses = [response for group in groups for response in group]
-        check_results([response.result for response in responses])
+        if self.stops_evaluations:
+            check_results([response.result for response in responses])
         self._rewards.watch(responses, self._task.record)
 
     def end_sampling(self, logprob_gap: float | None) -> None:

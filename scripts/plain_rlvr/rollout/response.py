@@ -66,6 +66,7 @@ class Response:
     on_policy: bool = True  # the policy sampled it, at --temperature
     env_seed: int = 0
     earned: Sequence[Reward | None] = ()  # for each turn that was answered, what `Env.step` gave if it got the turn
+    equal_answer: str | None = None  # in evaluation, the group's first answer that the reward finds equal to its own
 
     @property
     def score(self) -> float:
@@ -81,6 +82,11 @@ class Response:
     def extracted(self) -> str | None:
         """What the reward file's `extract` found."""
         return self.result.extracted
+
+    @property
+    def vote(self) -> str | None:
+        """The answer that it votes for in maj@k."""
+        return self.equal_answer or self.extracted
 
     @property
     def parts(self) -> dict[str, float]:

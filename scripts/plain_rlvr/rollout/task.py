@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-from plain_rlvr.console import require, say, warn
+from plain_rlvr.console import require, say
 from plain_rlvr.data import overlap, problems, prompts, sources
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.model import model_files
@@ -15,34 +16,56 @@ from plain_rlvr.rollout.response import Response
 from plain_rlvr.rollout.turns import Turns
 from plain_rlvr.settings import DATA_SETTINGS, Args
 
+_NO_LIMIT = 2**31
+
 
 class Task:
-    """What is asked of the model, what is replied to it, and how its answers are scored."""
+    """What is asked of the model, what is replied to it, and how its answers are scored.
 
-    def __init__(self, args: Args, interrupted: threading.Event | None = None, reward: Pool | None = None) -> None:
+    `launch` is the config of the launch that this one resumes or replays.
+    """
+
+    def __init__(
+        self,
+        args: Args,
+        interrupted: threading.Event | None = None,
+        reward: Pool | None = None,
+        launch: dict[str, Any] | None = None,
+    ) -> None:
         self._args = args
         self.reward = reward or Pool(args.reward, args.reward_workers, args.reward_timeout, interrupted)
         files = model_files.locate(args.model)
         self.tokenizer, self.vocab_size = files.tokenizer(), files.config().vocab_size
-        self.chat = prompts.chat_format(args.chat_template, args.chat_template_kwargs, args.continue_final_message)
+        self._context = getattr(files.config(), "max_position_embeddings", None) or _NO_LIMIT
+        self.chat = prompts.chat_format(
+            args.chat_template, args.chat_template_kwargs, args.continue_final_message, args.template_date
+        )
         self.stop_ids = files.stop_ids(self.tokenizer, self.chat)
         self.turns = Turns(args, self.reward, self.tokenizer, self.chat, self.stop_ids)
         self._sees_row = self.reward.takes_row or self.turns.has_env or (self.reward.has_reply and self.turns.limit > 1)
         self._converts_tests = self.reward.reads_converted_tests()
 
         self.train: problems.Problems | None = None
-        self.train = self._checked(self._load(args.data, "--data")) if args.data else None
-        self.evaluation: dict[str, Sequence[Problem]] = {}
-        self._evaluation_contents: dict[str, str] = {}
-        for source, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
-            loaded = self._checked(self._load(source, "--eval-data"))
-            self.evaluation[name] = loaded.problems[: args.eval_problems]
-            self._evaluation_contents[name] = loaded.fingerprint
-            if self.train:
-                self._report_contamination(self.train, loaded, name)
+        self.train = self._load(args.data, "--data") if args.data else None
+        names = sources.short_names(args.eval_data if args.eval_every else ())
+        sets = {name: self._load(source, "--eval-data") for source, name in names.items()}
+        self.evaluation = {name: loaded.problems[: args.eval_problems] for name, loaded in sets.items()}
+        self._evaluation_contents = {name: loaded.fingerprint for name, loaded in sets.items()}
+        self.longest_prompt = max([args.max_prompt_tokens, *map(self._longest_prompt_of, sets)])
+        """The most tokens that a prompt can have, in training or in evaluation."""
+        self._unreadable: dict[bytes, str] = {}  # for evaluation's references that cannot be scored, the reason
+        for name, asked in self.evaluation.items():
+            for place, reason in self._find_unreadable(asked, f"so the score of {name} will be a range").items():
+                self._unreadable[problems.short_key(asked[place].answer)] = reason
+        self._left_out: list[int] = []
+        if self.train:
+            self._left_out = self._leave_out(self.train, sets, launch)
+            self.train = self.train.without(self._left_out)
 
-    def encode(self, problem: Problem) -> list[int]:
-        """The prompt, as the model sees it."""
+    def encode(self, problem: Problem, whole: bool = False) -> list[int]:
+        """Tokenise a prompt as the model sees it. --max-prompt-tokens is for training; evaluation asks it `whole`."""
+        if whole:
+            return prompts.encode(problem, self.tokenizer, self._context)
         limit = self._args.max_prompt_tokens
         ids = prompts.encode(problem, self.tokenizer, limit if self._args.long_prompts == "cut" else limit + 1)
         require(
@@ -54,10 +77,18 @@ class Task:
 
     def score(self, responses: Sequence[Response]) -> list[Result]:
         """Score each response by its last turn, so that a tool's output cannot earn the reward."""
-        dialogues, asked = [self.turns.messages(x) for x in responses], [x.problem for x in responses]
-        texts, answers = [dialogue[-1]["content"] for dialogue in dialogues], [problem.answer for problem in asked]
-        earned = [list(filter(None, x.earned)) for x in responses] if self.turns.has_env else None
-        return self.reward.score(texts, answers, [x.row for x in asked], [x.question for x in asked], dialogues, earned)
+        if not self._unreadable:
+            return self._call_reward(responses)
+        reasons = [self._unreadable.get(problems.short_key(response.problem.answer)) for response in responses]
+        results = iter(self._call_reward([x for x, reason in zip(responses, reasons, strict=True) if not reason]))
+        return [Result(0.0, "error", None, reason) if reason else next(results) for reason in reasons]
+
+    def accepts(self, pairs: Sequence[tuple[Response, Response]]) -> list[bool]:
+        """Tell for each pair whether its first response is right when the second one's answer is the reference."""
+        if self.turns.has_env or not all(isinstance(response.problem.answer, str) for response, _ in pairs):
+            return [False] * len(pairs)  # an answer cannot stand in for a game or for code tests
+        posed = [replace(x, problem=replace(x.problem, answer=other.extracted)) for x, other in pairs]
+        return [result.correct == 1 for result in self._call_reward(posed, retries=False)]
 
     def record(self, response: Response) -> dict[str, Any]:
         """A response as text, with its prompt, reference answer and score. Of several turns, `response` is the last."""
@@ -84,9 +115,9 @@ class Task:
 
     def describe(self) -> dict[str, Any]:
         """All that a replay or a comparison has to know of the reward file and the evaluation, without loading them."""
-        names = "instruction takes_row has_reply has_tools has_env ignores_env has_score stop digest"
+        names = "instruction takes_row has_reply has_tools has_env ignores_env has_score stop digest code_seconds"
         facts = {name: getattr(self.reward, name) for name in names.split()}
-        more = {"tools": self.turns.tools, "converts_tests": self._converts_tests}
+        more = {"tools": self.turns.tools, "converts_tests": self._converts_tests, "left_out": self._left_out}
         return facts | more | {"evaluation_sets": list(self.evaluation), "eval_contents": self._evaluation_contents}
 
     def announce_evaluation(self) -> None:
@@ -95,36 +126,85 @@ class Task:
         seed = args.seed if args.eval_seed is None else args.eval_seed
         say(f"Evaluating at temperature {args.temperature:g} and top-p {args.eval_top_p:g}, with seed {seed}.")
 
-    def _report_contamination(self, train: problems.Problems, evaluation: problems.Problems, name: str) -> None:
-        repeated = alike = overlap.overlap(train, evaluation)
-        if alike and self._sees_row:
-            rows = set(map(problems.row_key, train.problems))
-            repeated = sum(problems.row_key(problem) in rows for problem in evaluation.problems)
-        if repeated:
-            warn(f"{repeated} evaluation problems of {name} also occur in the training data")
-        if alike > repeated:
-            say(f"{alike - repeated} rows of {name} repeat a training question, with other columns for the reward")
+    def _call_reward(self, responses: Sequence[Response], retries: bool = True) -> list[Result]:
+        dialogues, asked = [self.turns.messages(x) for x in responses], [x.problem for x in responses]
+        texts, answers = [dialogue[-1]["content"] for dialogue in dialogues], [problem.answer for problem in asked]
+        rows, questions = [problem.row for problem in asked], [problem.question for problem in asked]
+        earned = [list(filter(None, x.earned)) for x in responses] if self.turns.has_env else None
+        return self.reward.score(texts, answers, rows, questions, dialogues, earned, retries=retries)
 
     def _load(self, source: str | Sequence[str], flag: str) -> problems.Problems:
+        """Read problems, and print their report."""
         args = self._args
         options = {name: getattr(args, name) for name in DATA_SETTINGS}
+        if flag == "--eval-data":
+            options["max_prompt_tokens"] = _NO_LIMIT
         if args.instruction is None:
             options["instruction"] = "" if args.chat_template == "none" else self.reward.instruction or ""
         options["tools"] = self.turns.tools
         options["template_is_optional"] = bool(self.train) or getattr(args, "template_is_optional", False)
         options |= {"distinct_rows": self._sees_row, "converts_tests": self._converts_tests}
-        return problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
-
-    def _checked(self, loaded: problems.Problems) -> problems.Problems:
-        """Print the report, and have the reward read the reference answers."""
+        loaded = problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
         say(loaded.report)
-        if unreadable := self.reward.unreadable([problem.answer for problem in loaded.problems]):
-            index, reason = next(iter(unreadable.items()))
-            example = loaded.problems[index]
-            message = (
-                f"--reward {self._args.reward} cannot read {len(unreadable)} of the reference answers, "
-                f"such as {str(example.answer)[:80]!r} in {example.source}: {reason}"
-            )
-            require(len(unreadable) < len(loaded.problems), f"{message}; check --reward and --answer-key")
-            warn(message)
         return loaded
+
+    def _longest_prompt_of(self, name: str) -> int:
+        """Measure an evaluation set's prompts. Each must leave room for a response in the model's context."""
+        length, question = max((len(self.encode(x, whole=True)), x.question) for x in self.evaluation[name])
+        require(
+            length + self._args.max_new_tokens <= self._context,
+            f"the prompt {question[:60]!r} of {name} has {length} tokens or more, so with --max-new-tokens "
+            f"{self._args.max_new_tokens} it exceeds the model's context of {self._context}. An evaluation set is "
+            "scored whole: lower --max-new-tokens, or evaluate on a file without that problem",
+        )
+        return length
+
+    def _find_unreadable(self, asked: Sequence[Problem], consequence: str) -> dict[int, str]:
+        """Map the place of each problem whose reference is missing, or that the reward cannot read, to the reason."""
+        answers = [problem.answer for problem in asked]
+        found = {place: f"unreadable reference: {cause}" for place, cause in self.reward.unreadable(answers).items()}
+        if not self.turns.has_env and self._args.answer_key != "none":
+            found |= {place: "the row has no answer" for place, answer in enumerate(answers) if answer is None}
+        if found:
+            first = asked[min(found)]
+            count = f"--reward {self._args.reward} cannot read {len(found)} of the reference answers"
+            example = f"{str(first.answer)[:80]!r} in {first.source} ({found[min(found)]})"
+            require(len(found) < len(asked), f"{count}, such as {example}; check --reward and --answer-key")
+            say(f"  {count}, {consequence}. The first is {example}")
+        return found
+
+    def _leave_out(
+        self, train: problems.Problems, sets: dict[str, problems.Problems], launch: dict[str, Any] | None
+    ) -> list[int]:
+        """Choose the training problems to leave out: those that cannot be scored, or that evaluation repeats.
+
+        A resumed run keeps its choice, and adds to it only for an evaluation set that is new to it.
+        """
+        settled: Collection[str] = ()
+        if launch and self._trains_as(launch, train):
+            task = launch.get("task", {})
+            found = set(task.get("left_out", ()))
+            settled = task.get("eval_contents", self._evaluation_contents).values()
+        else:
+            found = set(self._find_unreadable(train.problems, "whose problems are left out of training"))
+        for name, loaded in sets.items():
+            repeated = overlap.repeats(train.problems, loaded.problems, self._sees_row)
+            is_meant = self._args.keep_overlap or loaded.origins <= train.origins
+            if not is_meant and loaded.fingerprint not in settled:
+                found |= repeated
+            if repeated:
+                fate = "left out of training; --keep-overlap keeps them" if repeated <= found else "trained on"
+                say(f"  {len(repeated)} training problems also occur in {name}, and are {fate}")
+        require(
+            len(found) < len(train.problems),
+            "every training problem also occurs in --eval-data; evaluate on other problems, or add --keep-overlap",
+        )
+        return sorted(found)
+
+    def _trains_as(self, launch: dict[str, Any], train: problems.Problems) -> bool:
+        """Whether a launch had this data, this reward and this --keep-overlap."""
+        return (
+            launch["contents"]["--data"] == train.fingerprint
+            and launch.get("task", {}).get("digest", self.reward.digest) == self.reward.digest
+            and launch["settings"].get("keep_overlap", False) == self._args.keep_overlap
+        )

@@ -29,6 +29,8 @@ _REFUSED = {
     "tokens must be drawn with the policy's probabilities, and reported with them": """
         logprobs_mode logits_processors *generation_config watermark_config diffusion_config enable_trace_replay
         speculative_config.synthetic_*""",
+    "a run folder records this flag, and must hold no secret; set HF_TOKEN": "*hf_token *api_key *password *secret*",
+    "a resume takes this flag from the run folder, so it may name no code": "trust_remote_code worker_extension_cls",
     "every request must be served, and timing must not decide when": "scheduling_policy scheduler_cls *_queued_*",
 }
 _NOT_DETERMINISTIC = "*enable_flashinfer_autotune *.fuse_allreduce_rms *.inductor_compile_config"
@@ -58,7 +60,7 @@ def read(args: Args) -> dict[str, Any]:
 
 def make(args: Args, plan: Plan) -> dict[str, Any]:
     """All arguments but the model and its tokenizer."""
-    given, max_tokens = read(args), args.max_prompt_tokens + args.max_new_tokens
+    given, max_tokens = read(args), plan.max_tokens
     sequences = given.get("max_num_seqs") or plan.max_sequences
     options = {
         "distributed_executor_backend": "external_launcher",

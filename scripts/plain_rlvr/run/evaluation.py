@@ -9,7 +9,6 @@ from plain_rlvr.distributed.metrics import Metrics
 from plain_rlvr.rollout.response import Group
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage.run_folder import EVALUATION_SETTINGS
 
 _EXAMPLES = 3  # problems of each set in eval_samples.jsonl
 
@@ -36,7 +35,10 @@ def evaluate(sampler: Evaluator, task: Task, metrics: Metrics) -> tuple[dict[str
 
 
 def fingerprint(args: Args, task: Task) -> str:
-    """A hash that is equal for evaluations whose accuracies can be compared."""
+    """Hash what an evaluation's accuracy depends on. best/ stores the hash, so its recipe must stay."""
     digest = source_code.digest_json
-    sets = [[digest([task.encode(x), x.answer, x.row]) for x in problems] for problems in task.evaluation.values()]
-    return digest([sorted(sets), task.reward.digest, [getattr(args, name) for name in EVALUATION_SETTINGS]])
+    sets = []
+    for problems in task.evaluation.values():
+        sets.append([digest([task.encode(x, whole=True), x.answer, x.row]) for x in problems])
+    sampling = [args.eval_top_p, args.temperature, args.max_new_tokens, args.max_turns]
+    return digest([sorted(sets), task.reward.digest, sampling])

@@ -1,7 +1,6 @@
 """The steps of a run: when to evaluate, log, save and stop. A resumed run equals an unbroken one."""
 
 import statistics
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -17,11 +16,12 @@ from plain_rlvr import source_code
 from plain_rlvr.console import require, say, warn
 from plain_rlvr.data.templates import read_template
 from plain_rlvr.distributed import devices, launch, machine
+from plain_rlvr.rollout.response import UNSCORED
 from plain_rlvr.run import checkpoint, evaluation, recorder, replayable, report
 from plain_rlvr.run.evaluation import Evaluator
 from plain_rlvr.run.setup import Setup
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, run_folder, run_record, saved_models, tensor_files
+from plain_rlvr.storage import atomic, resume, run_folder, run_record, saved_models, tensor_files
 
 
 @dataclass
@@ -46,14 +46,15 @@ class Run(Setup):
         moving_reference: bool = False,
     ) -> None:
         require(args.data, "--data is empty; name a file, a folder or a Hub id")
-        defining_file = getattr(sys.modules.get(type(args).__module__), "__file__", None)
-        name = Path(defining_file or "run").stem
-        args.out = args.out or f"runs/{name}-{Path(args.model).name}-seed{args.seed}"
+        run_record.require_no_secret(args)
+        defining_file = resume.script_file(args)
+        name, args.out = Path(defining_file or "run").stem, resume.folder_name(args)
+        resume.keep_recorded(args)  # for settings that were made in Python
         super().__init__(args, reference, critic, critic_ranks, moving_reference)
         self._path, self.monitor.has_steps = Path(args.out), True
         self._origins = {"policy": saved_models.origin(self.pinned[args.model])}
         self._origins |= {"critic": saved_models.origin(self.pinned[critic])} if critic else {}
-        self._folder = run_folder.RunFolder(self._path) if self.ranks.rank == 0 else None
+        self._folder = run_folder.RunFolder(self._path, not args.skip_checks) if self.ranks.rank == 0 else None
         self._require_lock = self._folder.require_lock if self._folder else lambda: None
 
         def open_folder(find_damage: atomic.FindDamage) -> tuple[run_folder.State, int | None]:
@@ -123,10 +124,12 @@ class Run(Setup):
         self._add_speeds(metrics, sum(len(response.ids) for response in batch.responses))
         is_unmasked = "sampler/logprob_gap" in metrics and "on_policy" not in vars(batch)
         if is_unmasked and not all(response.on_policy for response in batch.responses):
-            warn(
+            message = (
                 "the batch holds off-policy responses, but the script never read batch.on_policy, so --tis-cap and "
                 "sampler/logprob_gap count them; copy the mask from update_policy in grpo.py"
             )
+            require(not getattr(self.args, "tis_cap", None), message)
+            warn(message)
         if "sampler/fresh_logprob_gap" in metrics:  # for a step in which the script logs none, as in critic warm-up
             metrics.setdefault("sampler/logprob_gap", metrics["sampler/fresh_logprob_gap"])
         finite = [model.is_finite() for model in self.models.values()]
@@ -189,10 +192,17 @@ class Run(Setup):
 
     def _restore_backlog(self, saved: dict[str, Any]) -> None:
         """Take up a checkpoint's waiting groups, unless --accept-changes has let in a change that they depend on."""
-        if self.backlog and self.task.train and saved["settings"] == self._backlog_settings():
-            self.backlog.load_state_dict(saved, self.task.train.problems, self.args.max_new_tokens)
-        else:
-            warn(f"{len(saved['groups'])} waiting groups are dropped, since they were sampled under other settings")
+        (data, *settings), (saved_data, *saved_settings) = self._backlog_settings(), saved["settings"]
+        kept = 0
+        if self.backlog and self.task.train and settings == saved_settings:
+            self.backlog.load_state_dict(saved, self.task.train.problems, self.task.encode, self.args.max_new_tokens)
+            kept = len(self.backlog.groups)
+            for group in self.backlog.groups if data != saved_data else ():
+                for response in group:
+                    if not response.has_failed:  # its reference may have changed, so it is scored again
+                        response.result = UNSCORED
+        if dropped := len(saved["groups"]) - kept:
+            warn(f"{dropped} waiting groups are dropped, since they were sampled for other prompts or settings")
 
     def _backlog_settings(self) -> list[Any]:
         assert self.task.train is not None

@@ -4,6 +4,7 @@ import importlib.util
 import math
 import sys
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from plain_rlvr.model.model_files import ModelFiles, check_reference, locate
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.run import checkpoint
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, saved_models
+from plain_rlvr.storage import atomic, resume, saved_models
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Roles:
     critic_ranks: int
 
 
-def make_plan(args: Args, roles: Roles) -> memory_plan.Plan:
-    """The memory plan. This is the only function of the set-up that edits `args`."""
+def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.Plan:
+    """Plan the memory, also for an evaluation's `longest_prompt`. This may lower the default --max-prompt-tokens."""
     gpus, gpu_gb = launch.world_size(args), devices.gpu_gb()
     if args.plan_for:
         gpus, gpu_gb = memory_plan.parse_hardware(args.plan_for)
@@ -41,6 +42,7 @@ def make_plan(args: Args, roles: Roles) -> memory_plan.Plan:
         args.max_prompt_tokens = _prompt_limit(args, config)
     job = memory_plan.job_for(
         args,
+        max_prompt_tokens=max(args.max_prompt_tokens, longest_prompt),
         policy=measure(policy),
         critic=measure(critic, critic=True) if critic else None,
         critic_ranks=roles.critic_ranks,
@@ -62,11 +64,14 @@ def make_plan(args: Args, roles: Roles) -> memory_plan.Plan:
     return plan
 
 
-def dry_run(args: Args, plan: memory_plan.Plan) -> NoReturn:
-    """Show the settings, the data report and the first prompt, and end the program."""
+def dry_run(args: Args, roles: Roles) -> NoReturn:
+    """Show the plan, the settings, the data report and the first prompt, and end the program."""
+    plan = make_plan(args, roles)
     say("\n".join(["settings", *(f"  {name} = {value!r}" for name, value in vars(args).items())]))
     try:
-        task = Task(args)
+        task = Task(args, launch=resume.last_launch(args))
+        if task.longest_prompt > args.max_prompt_tokens:
+            plan = make_plan(args, roles, task.longest_prompt)
         if task.train:
             prompt = task.tokenizer.decode(task.encode(task.train.problems[0]))
             say(f"The first prompt, as the model sees it:\n{prompt}")
@@ -82,10 +87,13 @@ def dry_run(args: Args, plan: memory_plan.Plan) -> NoReturn:
 
 
 def start_ranks(args: Args, critic_ranks: int) -> Ranks:
+    """Join the other ranks, and agree with them on --template-date."""
     _require_passed(args, [machine.driver()])
     count = launch.world_size(args)
     require(critic_ranks < count, f"--critic-ranks {critic_ranks} of {count} leaves the actor none; raise --nproc")
-    return Ranks(critic_ranks, args.rank_timeout, needs_group=False)
+    ranks = Ranks(critic_ranks, args.rank_timeout, needs_group=False)
+    args.template_date = ranks.gather(args.template_date or str(date.today()))[0]  # the nodes' clocks may differ
+    return ranks
 
 
 def check_plan(args: Args, plan: memory_plan.Plan) -> None:

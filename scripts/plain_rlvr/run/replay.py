@@ -66,13 +66,14 @@ class ReplayRun(Setup):
         self._launch = self.replay.span.launches[-1]
         own, critic_ranks = copy.copy(args), 0 if self.replay.reference else critic_ranks
         vars(own).update(self._machine_settings(), eval_every=0, keep_best=False, out=str(self.replay.recorded.path))
+        own.keep_overlap, own.defaults = self._launch["settings"].get("keep_overlap", False), {}  # all were accepted
         super().__init__(own, reference, critic, critic_ranks, moving_reference)
         # The script keeps the settings that it ran with, but whatever it writes itself must not reach the run.
         args.max_prompt_tokens, args.out = own.max_prompt_tokens, str(self.replay.scratch)
         self.args, self.monitor.has_steps = args, True
         require(
             self.task.train and self.task.train.fingerprint == self._launch["contents"]["--data"],
-            f"--data {args.data} no longer holds the run's problems; restore it",
+            f"--data {args.data} no longer gives the run's problems; restore it, or see CHANGELOG.md",
         )
         self._step, self._record = self.replay.span.start, self.replay.recorded.read(self.replay.span.start + 1)
         self._calls = list(self._record["calls"]["before the run"])
@@ -151,7 +152,7 @@ class ReplayRun(Setup):
             reads_converted_tests=lambda: known["converts_tests"],
             unreadable=lambda answers: {},
         )
-        return Task(args, reward=reward)
+        return Task(args, reward=reward, launch=self._launch)
 
     def _machine_settings(self) -> dict[str, Any]:
         settings = {"engine": "torch", "vllm_args": "", "tensor_parallel": None, "offload": False, "skip_checks": True}

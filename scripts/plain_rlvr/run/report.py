@@ -8,7 +8,7 @@ from typing import Any
 
 from plain_rlvr.console import flag
 from plain_rlvr.storage.run_folder import read_log
-from plain_rlvr.storage.run_record import differing, evaluation_conditions, read_config, varying
+from plain_rlvr.storage.run_record import differing, launches, read_config, unlike_evaluations
 
 _SHOWN = {
     "train/accuracy": "accuracy {:.1%}",
@@ -42,6 +42,9 @@ def summary(run: Path) -> str:
     lines = []
     if len(evaluated) > 1:
         ends = {"before": evaluated[0], "after ": evaluated[-1]}
+        if changed := unlike_evaluations(launches(read_config(run))):
+            del ends["before"]
+            lines.append(f"\nOnly the last evaluation is shown, as the launches differ in {', '.join(changed)}.")
         for name in _evaluations(evaluated[-1]):
             shown = [row for row in samples if row["set"] == name]
             for question in list(dict.fromkeys(row["question"] for row in shown)):
@@ -53,9 +56,6 @@ def summary(run: Path) -> str:
                         lines.append(f"  {label} ({verdict}): {_brief(_whole_response(row))}")
             lines.append(f"\n{name}")
             lines += [f"  {label}: {_evaluations(end).get(name, 'not evaluated')}" for label, end in ends.items()]
-        config = read_config(run)
-        if changed := varying(map(evaluation_conditions, [config, *config.get("earlier", [])])):
-            lines.append(f"\nBefore and after may not compare: the run's launches differ in {', '.join(changed)}.")
     if (run / "model").exists():
         lines.append(f"\nThe trained model is in {run / 'model'}")
     return "\n".join(lines)
@@ -101,10 +101,17 @@ def describe_evaluation(metrics: dict[str, Any]) -> str:
     parts = []
     for name, value in sorted(metrics.items(), key=lambda item: (item[0].partition("@")[0], len(item[0]), item[0])):
         if "@" in name:
-            has_error = name.startswith("avg") and metrics.get("stderr") is not None
-            parts.append(f"{name} {value:.1%}" + (f" ± {metrics['stderr']:.1%}" if has_error else ""))
-    failed = [f"the reward failed on {metrics['failed']:.1%}"] if "failed" in metrics else []
-    return " | ".join([*parts, f"finished {metrics['finished']:.0%}", *failed])
+            parts.append(f"{name} {value:.1%}")
+        if name.startswith("avg@") and "failed" in metrics:
+            parts[-1] += f" to {value + metrics['failed']:.1%}"
+        if name.startswith("avg@") and metrics.get("stderr") is not None:
+            parts[-1] += f" ± {metrics['stderr']:.1%}"
+    parts.append(f"finished {metrics['finished']:.0%}")
+    if "problems" in metrics:
+        parts.append(f"{metrics['problems']:,.0f} problem{'s' * (metrics['problems'] != 1)}")
+    if "failed" in metrics:
+        parts.append(f"the reward failed on {metrics['failed']:.1%}, so the true scores may be higher")
+    return " | ".join(parts)
 
 
 def _evaluations(metrics: dict[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from plain_rlvr.console import require, warn
+from plain_rlvr import flag_table
+from plain_rlvr.console import flag, require, warn
 from plain_rlvr.storage.run_folder import read_log
-from plain_rlvr.storage.run_record import changed_on_resume, evaluation_conditions, read_config, variant, varying
+from plain_rlvr.storage.run_record import launches, read_config, reward_as_it_ran, unlike_evaluations, variant, varying
 
 
 @dataclass
 class _Run:
     path: Path
     config: dict[str, Any]
-    metrics: dict[str, float]  # those of the step that is compared
+    step: int
+    metrics: dict[str, float]  # those of that step
 
 
 def t_95(degrees: int) -> float:
@@ -49,7 +52,8 @@ def difference(own: dict[int, float], baseline: dict[int, float], form: str = ".
 def compare(paths: Sequence[Path], metrics: Sequence[str] = (), step: int | None = None) -> str:
     """A Markdown table for each metric, by default each evaluation set's avg@k. The first run's variant is the base."""
     runs = [_read(path, step) for path in {path.resolve(): path for path in paths}.values()]
-    _warn_if_unlike(runs)
+    if files := varying(run.config.get("project", {}) | run.config["versions"] for run in runs):
+        warn(f"the project or a library differs between the runs, in {', '.join(files[:5])}{' …' * (len(files) > 5)}")
     variants = _variants(runs)
     present = sorted({name for run in runs for name in run.metrics})
     require(present, "no run has reached the step to compare; wait, or name an earlier one with --step")
@@ -57,6 +61,8 @@ def compare(paths: Sequence[Path], metrics: Sequence[str] = (), step: int | None
     require(metrics, "no run was evaluated at that step; choose another --step, or name a --metric")
     for metric in metrics:
         require(metric in present, f"no run has --metric {metric} at that step; there are {', '.join(present)}")
+        if metric.startswith("eval/"):
+            _require_evaluated_alike([run for run in runs if metric in run.metrics])
     return "\n\n".join(_table(variants, metric) for metric in metrics)
 
 
@@ -64,25 +70,35 @@ def _read(path: Path, step: int | None) -> _Run:
     config = read_config(path)
     step = config["settings"]["steps"] if step is None else step
     rows = {row.pop("step"): row for row in read_log(path / "metrics.jsonl")}
-    if step not in rows:
-        warn(f"{path} is left out: it has no step {step}, and its log ends at {max(rows, default=0)}; see --step")
-    if changed := changed_on_resume(config):
-        warn(f"the launches of {path} differ in {', '.join(changed)}; it is listed as its last launch ran")
     if "source" not in config:
         warn(f"{path} has no record of its source, so an edit to its script goes unnoticed")
     metrics = {name: x for name, x in rows.get(step, {}).items() if isinstance(x, int | float) and math.isfinite(x)}
     # avg@2 and avg@32 estimate the same accuracy, so they go into one table.
-    return _Run(path, config, metrics | {re.sub(r"/avg@\d+$", "/avg@k", name): x for name, x in metrics.items()})
+    return _Run(path, config, step, metrics | {re.sub(r"/avg@\d+$", "/avg@k", name): x for name, x in metrics.items()})
 
 
-def _warn_if_unlike(runs: list[_Run]) -> None:
-    conditions = {run.path: evaluation_conditions(run.config) for run in runs}
-    for name in varying(conditions.values()):
-        examples = {repr(own[name]): path for path, own in reversed(conditions.items()) if name in own}
-        where = ", ".join(f"{value} in {path}" for value, path in examples.items())
-        warn(f"the runs were not evaluated alike: {name} is {where}")
-    if files := varying(run.config.get("project", {}) | run.config["versions"] for run in runs):
-        warn(f"the project or a library differs between the runs, in {', '.join(files[:5])}{' …' * (len(files) > 5)}")
+def _require_evaluated_alike(runs: list[_Run]) -> None:
+    """Refuse scores that were measured differently. Any launch may have made the evaluation of an earlier step."""
+    configs = []
+    for run in runs:
+        configs += [run.config] if run.step == run.config["settings"]["steps"] else launches(run.config)
+    if differences := unlike_evaluations(configs):
+        words = _flags_to_evaluate_alike(runs)
+        commands = [["python", "scripts/evaluate.py", "--model", str(run.path), *words] for run in runs]
+        lines = [shlex.join([*x, "--out", f"{run.path}/evaluation"]) for x, run in zip(commands, runs, strict=True)]
+        advice = "Their scores do not compare, so evaluate their newest steps alike:\n  " + "\n  ".join(lines)
+        require(False, f"the runs were not evaluated alike: they differ in {', '.join(differences)}. {advice}")
+
+
+def _flags_to_evaluate_alike(runs: list[_Run]) -> list[str]:
+    """Give evaluate.py the first run's data and reward, and its value of each flag in which the runs differ."""
+    first, settings = runs[0], [run.config["settings"] for run in runs]
+    words = ["--data", *settings[0]["eval_data"], "--reward", reward_as_it_ran(first.path, first.config)]
+    for name in varying(settings):
+        if flag_table.row(name).moves_evaluation and name not in ("eval_data", "reward"):
+            value = next(own[name] for own in settings if own.get(name) is not None)  # None would mean each run's own
+            words += [flag(name)] if isinstance(value, bool) else [flag(name.removeprefix("eval_")), str(value)]
+    return words
 
 
 def _variants(runs: list[_Run]) -> dict[str, dict[int, _Run]]:
@@ -111,12 +127,15 @@ def _table(variants: dict[str, dict[int, _Run]], metric: str) -> str:
     lines = [f"| Variant | Seeds | {_code(metric)}{unit} | Difference |", "|---|---|--:|--:|"]
     baseline = None
     for name, runs in variants.items():
-        for run in runs.values():
-            if run.metrics and metric not in run.metrics:
-                warn(f"{run.path} is left out of {metric}, for which it has no number at that step")
         own = {seed: scale * runs[seed].metrics[metric] for seed in sorted(runs) if metric in runs[seed].metrics}
+        for seed, run in runs.items():  # a mean without the seeds that crashed would be biased
+            lack = f"{run.path} has no {metric} at step {run.step}, unlike the other seeds of its variant"
+            require(seed in own or not own, f"{lack}; choose a --step that all have reached, or leave it out")
         baseline = own if baseline is None else baseline
         mean = estimate(list(own.values()), form) if own else "no result"
+        failed = metric.rpartition("/")[0] + "/failed"
+        if own and "@" in metric and any(failed in run.metrics for run in runs.values()):
+            mean += f", the reward failed on {statistics.fmean(x.metrics.get(failed, 0) for x in runs.values()):.1%}"
         change = "" if own is baseline else difference(own, baseline, form)
         lines.append(f"| {_code(name)} | {', '.join(map(str, own))} | {mean} | {change} |")
     return "\n".join(lines)

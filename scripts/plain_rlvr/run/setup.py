@@ -25,7 +25,7 @@ from plain_rlvr.rollout.task import Task
 from plain_rlvr.run import checkpoint, hub, planning
 from plain_rlvr.run.recorder import Recorder
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import run_record, saved_models
+from plain_rlvr.storage import resume, run_record, saved_models
 
 
 class Setup:
@@ -53,7 +53,7 @@ class Setup:
         self.pinned = {name: saved_models.pin(name) for name in filter(None, [args.model, critic, *roles.references])}
         """The step that each named run folder had at the start."""
         if args.dry_run or args.plan_for:
-            planning.dry_run(args, planning.make_plan(args, roles))
+            planning.dry_run(args, roles)
 
         self.args, self.references, self.moving_reference = args, roles.references, moving_reference
         self.interrupted = threading.Event()
@@ -107,7 +107,7 @@ class Setup:
         return self._engines
 
     def _load_task(self, args: Args) -> Task:
-        return Task(args, self.interrupted)
+        return Task(args, self.interrupted, launch=resume.last_launch(args) if args.data else None)
 
     def _restore(self, state: dict[str, Any]) -> None:
         """Take up a checkpoint's state. What the script has logged until now belongs to step 1, and is dropped."""
@@ -137,6 +137,9 @@ def _prepare(
         plan = planning.make_plan(args, roles)
         planning.check_plan(args, plan)
         task = load_task(args)
+        if task.longest_prompt > args.max_prompt_tokens:
+            plan = planning.make_plan(args, roles, task.longest_prompt)
+            planning.check_plan(args, plan)
     run, made = Path(args.out or ""), " ".join(filter(sources.is_function, data))
     is_resumed = made and args.out and (run / "config.json").exists()
     if is_resumed and task.train and task.train.fingerprint != run_record.read_config(run)["contents"]["--data"]:

@@ -19,8 +19,6 @@ from plain_rlvr.storage.atomic import FindDamage, explaining_write_errors
 from plain_rlvr.storage.tracking import Tracker
 
 _CONTENTS = "metrics.jsonl samples.jsonl eval_samples.jsonl digests.jsonl checkpoints model adapter best source"
-EVALUATION_SETTINGS = ("eval_top_p", "temperature", "max_new_tokens", "max_turns")
-"""What an evaluation's expected accuracy depends on, besides its problems and the reward."""
 
 
 class State(enum.StrEnum):
@@ -34,7 +32,7 @@ class State(enum.StrEnum):
 class RunFolder:
     """A run folder, locked for the one process that writes to it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, needs_lock: bool = True) -> None:
         self.path = path
         self._tracker: Tracker | None = None
         self.resume_step: int | None = None  # the newest good checkpoint's, once the folder is open
@@ -48,7 +46,11 @@ class RunFolder:
         except BlockingIOError:
             raise SystemExit(f"error: another run is using {path}; stop it, or choose another --out") from None
         except OSError as error:  # some cluster file systems have no locks
-            warn(f"cannot lock {path} ({error.strerror}); start only one run in it")
+            require(
+                not needs_lock,
+                f"cannot lock {path} ({error.strerror}), so two runs in it would overwrite each other; choose another "
+                "--out, or add --skip-checks and start only one",
+            )
 
     def require_lock(self) -> None:
         """End the program unless the folder still has the file that this process locked. Every write begins so."""
@@ -79,21 +81,18 @@ class RunFolder:
     def _compare(self, old: dict[str, Any], new: dict[str, Any], args: Any) -> list[dict[str, Any]]:
         """Refuse changes that would alter the run, and return the records of earlier launches that differ."""
         changes = run_record.changes(old, new, args)
-        has_trained = any([*saved_steps(self.path), atomic.step_of(self.path / "model"), *self._logged_steps()])
-        if changes and not has_trained:  # nothing can be lost, so begin anew
+        is_trained = has_trained(self.path)
+        if changes and not is_trained:  # nothing can be lost, so begin anew
             for name in ("checkpoints", "best"):
                 shutil.rmtree(self.path / name, ignore_errors=True)
             (self.path / "wandb.json").unlink(missing_ok=True)
         require(
-            not changes or not has_trained or args.accept_changes,
+            not changes or not is_trained or args.accept_changes,
             f"{self.path} holds a different run: {'; '.join(changes)}. Resume with "
             f"{run_record.way_back(self.path, old, new)}; or choose another --out, or add --accept-changes",
         )
         earlier = old.pop("earlier", [])
         return earlier if old == new else [*earlier, old]
-
-    def _logged_steps(self) -> list[int]:
-        return [row["step"] for row in read_log(self.path / "metrics.jsonl")]
 
     def _newest_good_step(self, find_damage: FindDamage) -> int | None:
         damaged: list[Path] = []
@@ -116,7 +115,7 @@ class RunFolder:
         model, adapter = self.path / "model", self.path / "adapter"
         exported = atomic.step_of(model)
         if exported is None:  # without its manifest, it may be of any step
-            exported = max(self._logged_steps(), default=0) if model.exists() else atomic.step_of(adapter) or 0
+            exported = max(_logged_steps(self.path), default=0) if model.exists() else atomic.step_of(adapter) or 0
         if (exported >= steps and step in (None, exported)) or exported > max(steps, step or 0):
             exports = [model, adapter] if self._settings["lora_rank"] else [model]
             damaged = {folder: damage for folder in exports if (damage := find_damage(folder))}
@@ -172,10 +171,8 @@ class RunFolder:
         if not best.exists():
             return -1
         notes = atomic.read_json(best / "evaluation.json")
-        earlier = [launch["settings"] for launch in self._config.get("earlier", [])]
-        flags = ["eval_data", "eval_problems", *EVALUATION_SETTINGS]  # all that is known of an older best/
-        same_flags = all(old[name] == self._settings[name] for old in earlier for name in flags if name in old)
-        if notes["fingerprint"] == fingerprint if "fingerprint" in notes else same_flags:
+        is_unchanged = not run_record.unlike_evaluations(run_record.launches(self._config))  # for an older best/
+        if notes["fingerprint"] == fingerprint if "fingerprint" in notes else is_unchanged:
             return notes["accuracy"]
         with explaining_write_errors(best, self.require_lock):
             kept = best.rename(best.with_name(f"best_before_step_{step}_{uuid.uuid4().hex[:6]}"))
@@ -207,6 +204,15 @@ class RunFolder:
             self._tracker.close()
             self._tracker = None
         self._lock.close()
+
+
+def has_trained(run: Path) -> bool:
+    """Whether a run has finished a step. Until then, nothing is lost if it begins anew."""
+    return any([*saved_steps(run), atomic.step_of(run / "model"), *_logged_steps(run)])
+
+
+def _logged_steps(run: Path) -> list[int]:
+    return [row["step"] for row in read_log(run / "metrics.jsonl")]
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -10,28 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plain_rlvr import COMMANDS, source_code
-from plain_rlvr.console import flag, warn
-from plain_rlvr.settings import DATA_SETTINGS, Args
+from plain_rlvr import COMMANDS, flag_table, source_code
+from plain_rlvr.console import flag, printable, require, warn
+from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic
 
 FORMAT_VERSION = 1
 
-# A run may resume with other values of these. Data and reward are compared by content, not by name.
-_FREE_SETTINGS = """
-    preset out steps data prompt_key answer_key prompt_template chat_template reward reward_timeout reward_workers
-    eval_data eval_samples eval_top_p eval_every eval_problems eval_seed
-    save_every keep_checkpoints keep_rollouts keep_best log_all_responses save_dtype accept_changes track wandb_project
-    plot dry_run plan_for engine parallel nproc critic_ranks micro_batch_tokens tensor_parallel vllm_share
-    activation_checkpointing offload max_logprob_gap rank_timeout skip_checks deterministic reply_delay vllm_args
-"""
-# Of those, the ones that change what is measured. A resume says so.
-_NOTED_SETTINGS = "reward_timeout engine eval_data eval_samples eval_top_p eval_problems eval_seed"
-# Runs that differ only in these are seeds of one variant.
-_INCIDENTAL_SETTINGS = """
-    seed eval_seed out accept_changes plot track wandb_project keep_best log_all_responses
-    save_every keep_checkpoints keep_rollouts
-"""
+CODE_SECONDS = "PLAIN_RLVR_CODE_SECONDS"
+_SECRET_FLAG = re.compile(r"(api_?key|access_key|secret_key|password|secret|(hf|api|auth|access)_token)$")
 _EDITS = "uncommitted.diff"
 
 
@@ -42,14 +30,25 @@ class Record:
     config: dict[str, Any]
     files: dict[str, bytes]
     """What goes into source/."""
+    modes: dict[str, int]
+    """The permissions of the originals, so that no copy is open to more readers."""
+
+
+def require_no_secret(args: Any) -> None:
+    """Refuse a key in a flag that a script has added, since config.json and wandb get every setting."""
+    for name, value in vars(args).items():
+        is_secret = _SECRET_FLAG.search(name) and isinstance(value, str) and value
+        require(not is_secret, f"{flag(name)} would be written into the run folder; read it from os.environ instead")
 
 
 def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[str, Any]) -> Record:
     """`reward` begins with the reward file, unless that is built in. `facts` go into config.json as they are."""
-    files = {name: text for name, (_, text) in source_code.with_imports(script).items()} if script else {}
-    collides = any(files.get(name, text) != text for name, (_, text) in reward.items())
-    reward_files = {f"reward/{name}" if collides else name: text for name, (_, text) in reward.items()}
-    files |= reward_files
+    originals = source_code.with_imports(script) if script else {}
+    collides = any(name in originals and originals[name][1] != text for name, (_, text) in reward.items())
+    reward_files = {f"reward/{name}" if collides else name: file for name, file in reward.items()}
+    originals |= reward_files
+    files = {name: text for name, (_, text) in originals.items()}
+    modes = {name: path.stat().st_mode & 0o777 if path.exists() else 0o600 for name, (path, _) in originals.items()}
     config = {"format_version": FORMAT_VERSION, "settings": vars(args), **facts}
     config |= {"command": shlex.join(["python", *sys.orig_argv[1:]]), "cwd": os.getcwd()}
     config |= {"script": script and script.name, "reward_file": next(iter(reward_files), None)}
@@ -57,7 +56,7 @@ def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[
     if edits := source_code.uncommitted_edits():
         files[_EDITS] = edits
     config["source_version"] = source_code.digest(repr(sorted(files.items())).encode())
-    return Record(_as_json(config | source_code.describe_project()), files)
+    return Record(_as_json(config | source_code.describe_project()), files, modes)
 
 
 def read_config(run: Path) -> dict[str, Any]:
@@ -71,63 +70,99 @@ def read_config(run: Path) -> dict[str, Any]:
     return config
 
 
+def launches(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """List a run's launches, the oldest first."""
+    return [*config.get("earlier", []), config]
+
+
 def changes(old: dict[str, Any], new: dict[str, Any], args: Any) -> list[str]:
-    """What would make a resumed run another one. A change in the project's own files is only a warning."""
-    found, free = [], _FREE_SETTINGS.split()
+    """Name what would make a resumed run another one. A change in the project's own files is only a warning."""
+    if edited := _differing_if_recorded(old, new, "project") + _differing_if_recorded(old, new, "versions"):
+        warn(f"the project or a library has changed since the last launch, in {', '.join(edited)}; see config.json")
+    found = _changed_settings(old, new, args) + _changed_task(old, new)
+    found += [f"the tokenizer differs in its {name}" for name in _differing_if_recorded(old, new, "tokenizer")]
+    before, now = (_comparable_source(config) for config in (old if "source" in old else new, new))
+    return found + [f"{new['reward_file'] if name == '' else name} has changed" for name in differing(before, now)]
+
+
+def _changed_settings(old: dict[str, Any], new: dict[str, Any], args: Any) -> list[str]:
+    found, by_content = [], []
     for role, setting in {"policy": "model", "critic": "critic_model"}.items():
         before, now = (config.get("origins", {}).get(role, {}) for config in (old, new))
-        if before.get("identity") and now.get("identity"):  # a folder, so compared by content
-            free.append(setting)
+        if before.get("identity") and now.get("identity"):
+            by_content.append(setting)
             if before["identity"] != now["identity"]:
                 was, new_one = (f"{origin['path']} ({origin['identity']})" for origin in (before, now))
                 found.append(f"{flag(setting)} was {was}, now {new_one}")
     for field in dataclasses.fields(args):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         before = old["settings"].get(field.name, _as_json(default))  # a flag newer than the run had its default
-        if field.name not in free and before != new["settings"][field.name]:
+        is_fixed = flag_table.row(field.name).resume == "fixed" and field.name not in by_content
+        if is_fixed and before != new["settings"][field.name]:
             found.append(f"{flag(field.name)} was {before!r}, now {new['settings'][field.name]!r}")
-        elif field.name in _NOTED_SETTINGS.split() and before != new["settings"][field.name]:
-            warn(f"{flag(field.name)} was {before!r}, so the metrics from here on may not compare with earlier ones")
-    unknown = {name for name, value in old["contents"].items() if value is None}
-    found += [f"{name} differs" for name in differing(old["contents"], new["contents"]) if name not in unknown]
-    found += [f"the tokenizer differs in its {name}" for name in _differing_if_recorded(old, new, "tokenizer")]
-    if edited := _differing_if_recorded(old, new, "project") + _differing_if_recorded(old, new, "versions"):
-        warn(f"the project or a library has changed since the last launch, in {', '.join(edited)}; see config.json")
-    before, now = (_comparable_source(config) for config in (old if "source" in old else new, new))
-    return found + [f"{new['reward_file'] if name == '' else name} has changed" for name in differing(before, now)]
+    return found
+
+
+def _changed_task(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Compare the training problems, the reward and each evaluation set that the run has had under that name."""
+    names = [name for name in differing(old["contents"], new["contents"]) if old["contents"].get(name, "") is not None]
+    hint = " (it has changed, or this release reads it otherwise)"
+    found = [f"{name} differs{hint * (name == '--data')}" for name in names]
+    before, now = old.get("task", {}), new["task"]
+    if "--data" not in names and before.get("left_out", []) != now["left_out"]:
+        found.append(f"{len(now['left_out'])} training problems are left out, not {len(before.get('left_out', []))}")
+    if before.get("code_seconds") not in (None, now["code_seconds"]):
+        found.append(f"{CODE_SECONDS} was {before['code_seconds']}, now {now['code_seconds']}")
+    sets = {}
+    for launch in launches(old):
+        sets |= launch.get("task", {}).get("eval_contents", {})
+    edited = [name for name, digest in now["eval_contents"].items() if sets.get(name, digest) != digest]
+    return found + [f"--eval-data differs in {name}{hint}" for name in edited]
+
+
+def _training_conditions(config: dict[str, Any]) -> dict[str, Any]:
+    """Collect all that a resume may not change, apart from the base models."""
+    conditions = {flag(name): value for name, value in _settings(config) if flag_table.row(name).resume == "fixed"}
+    conditions["--data"] = [config["contents"]["--data"], config.get("task", {}).get("left_out", [])]
+    if "source" in config:
+        conditions["the source"] = _comparable_source(config)
+    return conditions
 
 
 def trains_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Whether two launches had the same source and data, and the same settings apart from those that are free."""
-    settings = set(differing(first["settings"], second["settings"])) - set(_FREE_SETTINGS.split())
-    same_data = first["contents"]["--data"] == second["contents"]["--data"]
-    return same_data and not settings and _comparable_source(first) == _comparable_source(second)
+    return not varying([_training_conditions(first), _training_conditions(second)])
 
 
 def variant(config: dict[str, Any]) -> dict[str, Any]:
     """What the seeds of one variant share: settings by their flags, and hashes of data, reward, models and source."""
     traits = {name if name == "the script" else f"{name} hash": value for name, value in config["contents"].items()}
-    traits |= {flag(name): value for name, value in _settings(config) if name not in _INCIDENTAL_SETTINGS.split()}
+    traits |= {flag(name): value for name, value in _settings(config) if flag_table.row(name).makes_variant}
     for role, origin in config.get("origins", {}).items():
         traits |= {f"{role} hash": origin["identity"]} if origin["identity"] else {role: origin["path"]}
+    traits["changed on a resume:"] = varying(map(_training_conditions, launches(config))) or "nothing"
     return traits | config.get("source", {})
 
 
-def evaluation_conditions(config: dict[str, Any]) -> dict[str, Any]:
-    """What a launch's evaluations depend on, besides the weights."""
-    names = [*_NOTED_SETTINGS.split(), *DATA_SETTINGS, "temperature", "max_new_tokens", "max_turns", "compute_dtype"]
-    conditions = {flag(name): value for name, value in _settings(config) if name in names}
-    task = config.get("task", {})  # a released run has none
-    conditions |= {f"{name} hash": value for name, value in task.get("eval_contents", {}).items()}
-    conditions |= {"the hash of the reward's modules": task["digest"]} if "digest" in task else {}
-    return conditions | {"--reward hash": config["contents"]["--reward"]}
+def _evaluation_conditions(config: dict[str, Any]) -> dict[str, Any]:
+    """Collect what a launch's evaluations depend on, besides the weights. Files count by their content."""
+    conditions = {"--reward": config["contents"]["--reward"]}
+    for name, value in _settings(config):
+        row = flag_table.row(name)
+        if row.moves_evaluation and row.resume != "content" and name not in ("eval_data", "response_template"):
+            conditions[flag(name)] = value
+    conditions["--response-template"] = config["contents"].get("--response-template")
+    task = config.get("task", {})  # the first two releases recorded none
+    conditions |= {f"the prompts or answers of {name}": x for name, x in task.get("eval_contents", {}).items()}
+    conditions |= {"the reward's modules": task["digest"]} if "digest" in task else {}
+    conditions |= {CODE_SECONDS: task["code_seconds"]} if task.get("code_seconds") else {}
+    if "project" in config and not config.get("reward_file"):
+        conditions["the built-in verifiers"] = [x for name, x in config["project"].items() if "/verifiers/" in name]
+    return conditions
 
 
-def changed_on_resume(config: dict[str, Any]) -> list[str]:
-    """What differs between a run's launches and can move its metrics."""
-    launches, free = [config, *config.get("earlier", [])], set(map(flag, _FREE_SETTINGS.split()))
-    trained = [name for name in varying(map(variant, launches)) if name not in free]
-    return list(dict.fromkeys(trained + varying(map(evaluation_conditions, launches))))
+def unlike_evaluations(configs: Iterable[dict[str, Any]]) -> list[str]:
+    """Name what keeps these launches' evaluation scores from being compared."""
+    return varying(map(_evaluation_conditions, configs))
 
 
 def _settings(config: dict[str, Any]) -> Iterable[tuple[str, Any]]:
@@ -167,7 +202,7 @@ def _copy_of_reward(run: Path, config: dict[str, Any]) -> str:
 def locate(run: Path, name: str) -> str:
     """A path that a run recorded: where it was then, or where it is if it has moved with the run. Else `name`."""
     config = read_config(run)
-    for launch in filter(lambda launch: "cwd" in launch, [config, *config.get("earlier", [])]):
+    for launch in filter(lambda launch: "cwd" in launch, reversed(launches(config))):
         then = Path(launch["cwd"], os.path.expanduser(name))
         moved = run.resolve() / os.path.relpath(then, Path(launch["cwd"], launch["settings"]["out"]))
         for path in (str(then), os.path.normpath(moved)):
@@ -178,7 +213,7 @@ def locate(run: Path, name: str) -> str:
 
 def _comparable_source(config: dict[str, Any]) -> dict[str, str]:
     """The reward file may be renamed."""
-    return {"" if name == config["reward_file"] else name: digest for name, digest in config["source"].items()}
+    return {"" if name == config.get("reward_file") else name: digest for name, digest in config["source"].items()}
 
 
 def differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
@@ -197,28 +232,38 @@ def write(run: Path, record: Record) -> None:
     for folder in (history / record.config["source_version"], current):
         for name, text in record.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (folder / name).is_file() or (folder / name).read_bytes() != text:
-                (folder / name).write_bytes(text)
+            _write_copy(folder / name, text, record.modes.get(name, 0o666))
     for name in set(stale) - record.files.keys():
         (current / name).unlink(missing_ok=True)
+
+
+def _write_copy(path: Path, text: bytes, mode: int) -> None:
+    if path.is_file() and path.read_bytes() == text and not path.stat().st_mode & ~mode & 0o777:
+        return
+    path.unlink(missing_ok=True)
+    path.touch(mode | 0o600)  # before it has any content
+    path.write_bytes(text)
 
 
 def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
     """The run's --reward, or its copy in source/ if the file or a module of it has since changed or gone."""
     name, suffix, function = config["settings"]["reward"].rpartition(".py")
+    if not suffix:
+        return function  # a built-in reward's name
     path = Path(locate(run, name + suffix))
     digests = (
         [source_code.digest(text) for _, text in source_code.with_imports(path).values()] if path.is_file() else [""]
     )
-    if not set(digests) <= set(config["source"].values()):
+    if config.get("reward_file") and not set(digests) <= set(config["source"].values()):
         path = run / "source" / config["reward_file"]
-        warn(f"--reward {name}{suffix} is not what the run was scored with, so {path} is used")
     return f"{path}{function}"
 
 
 def flags_to_repeat(config: dict[str, Any]) -> list[str]:
     """A launch's flags. Where one names a run as a model, the step that this run had then is named instead."""
     words = list(config["flags"] or ())
+    if words and config["settings"].get("template_date"):
+        words += ["--template-date", config["settings"]["template_date"]]
     for role, origin in config["origins"].items():
         is_saved_step = (origin["identity"] or "").startswith("step")
         if words and is_saved_step and (role == "policy" or config["settings"].get("critic_model")):
@@ -229,14 +274,25 @@ def flags_to_repeat(config: dict[str, Any]) -> list[str]:
 def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
     """A shell command that runs the recorded copy with the recorded flags, into a new folder."""
     if not config.get("script") or config["flags"] is None:
-        return config["command"]
+        return _printable_command(config["command"])
     source = run.resolve() / "source"
     words = [sys.executable, str(source / config["script"]), *flags_to_repeat(config)]
     if config["reward_file"]:
         words += ["--reward", _copy_of_reward(run.resolve(), config)]
     variables = [f"OMP_NUM_THREADS={config['threads']}", f"PYTHONPATH={shlex.quote(str(COMMANDS.parent))}"]
+    if seconds := config.get("task", {}).get("code_seconds"):
+        variables.append(f"{CODE_SECONDS}={seconds}")
     words += ["--nproc", str(config["ranks"]), "--out", f"{run.resolve()}-repeat"]
-    return f"cd {shlex.quote(config['cwd'])} && {' '.join(variables)} {shlex.join(words)}"
+    return _printable_command(f"cd {shlex.quote(config['cwd'])} && {' '.join(variables)} {shlex.join(words)}")
+
+
+def _printable_command(command: str) -> str:
+    """Have printf write each character that cannot be shown, such as a CR. shlex has put it within single quotes."""
+    for character in set(command):
+        if printable(character) != character:
+            octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+            command = command.replace(character, f"'\"$(printf '{octal}')\"'")
+    return command
 
 
 def _as_json(value: Any) -> Any:

@@ -29,6 +29,7 @@ class Tracker:
                 resume="allow",
                 config=settings,
                 allow_val_change=True,
+                settings=wandb.Settings(console="off", save_code=False),  # either may hold a key
             )
         except wandb.Error as error:
             raise SystemExit(f"error: --track: {error}. Run `wandb login`, or set WANDB_MODE=offline") from None

@@ -1,0 +1,84 @@
+"""Settle a launch's run folder and settings. A resume changes nothing that the user did not ask to change."""
+
+import dataclasses
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plain_rlvr import flag_table, settings
+from plain_rlvr.console import flag, require, say
+from plain_rlvr.data.sources import is_function
+from plain_rlvr.settings import Args, ArgsT
+from plain_rlvr.storage import run_folder, run_record
+
+
+def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
+    """Read the command line. A flag wins over the value that a resumed run keeps, and that over a preset's."""
+    args = settings.parse_args(schema, presets, argv)
+    keep_recorded(args)
+    return args
+
+
+def script_file(args: Args) -> str | None:
+    """The file that defines the settings' class."""
+    return getattr(sys.modules.get(type(args).__module__), "__file__", None)
+
+
+def folder_name(args: Args) -> str:
+    return args.out or f"runs/{Path(script_file(args) or 'run').stem}-{Path(args.model).name}-seed{args.seed}"
+
+
+def last_launch(args: Args) -> dict[str, Any] | None:
+    """Read the config of the run that these settings resume. A run that has not finished a step begins anew."""
+    run = Path(folder_name(args))
+    if os.path.exists(run / "config.json") and run_folder.has_trained(run):
+        return run_record.read_config(run)
+    return None
+
+
+def keep_recorded(args: Args) -> None:
+    """Give each flag that may change on a resume the run's value, unless the user has given one."""
+    if not (config := last_launch(args)):
+        return
+    if seconds := config.get("task", {}).get("code_seconds"):
+        os.environ.setdefault(run_record.CODE_SECONDS, str(seconds))
+    words = []
+    for field in dataclasses.fields(args):
+        name = field.name
+        if flag_table.row(name).resume != "kept" or args.is_given(name) or name not in config["settings"]:
+            continue
+        value = config["settings"][name]
+        value = tuple(value) if isinstance(value, list) else value
+        if value == getattr(args, name):
+            continue
+        if name == "eval_data":
+            value = evaluation_sources(Path(folder_name(args)), config, "--eval-data")
+        setattr(args, name, value)
+        words += _as_words(field, value)
+    if words and "WORLD_SIZE" not in os.environ:  # several ranks would repeat their launcher
+        say(f"Keeping the run's {shlex.join(words)}")
+    if args.command_line is not None:  # so that the recorded flags are enough to replay this launch
+        args.command_line += words
+
+
+def evaluation_sources(run: Path, config: dict[str, Any], flag_name: str) -> tuple[str, ...]:
+    """Find a run's evaluation sets. A function is refused, since only the command line may name code to execute."""
+    sources = []
+    for source in config["settings"]["eval_data"]:
+        path, colon, split = source.partition(":")
+        sources.append(run_record.locate(run, path) + colon + split)
+    require(
+        not any(map(is_function, sources)),
+        f"{run} was evaluated on rows from Python code. If you trust it, add {flag_name} {shlex.join(sources)}",
+    )
+    return tuple(sources)
+
+
+def _as_words(field: dataclasses.Field, value: Any) -> list[str]:
+    """Spell a setting as on the command line."""
+    if field.type is bool:
+        return [flag(field.name if value else f"no_{field.name}")]
+    return [flag(field.name), *map(str, value if isinstance(value, tuple) else [value])]
