@@ -1,5 +1,6 @@
 """The math verifier, against tables of model-labelled pairs and against published data sets."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import verify_dapo
 import verify_last_number
 import verify_math
 import verify_mixed
@@ -177,6 +179,43 @@ EQUAL = r"""
     2\Omega | 2 \Omega
     2 \mu m | 2m\mu
     \frac{1}{2} m g h | \frac{mgh}{2}
+    9.8 \text{ m/s}^2 | 9.8 meters per second squared
+    9.8 \text{ m/s}^2 | 9.8 \text{ m/s/s}
+    5 \text{ m/s} | 5 \text{ ms}^{-1}
+    30 \text{ km/h} | 30 kilometers an hour
+    8 \text{ J/(mol K)} | 8\ \text{J}\cdot\text{K}^{-1}\cdot\text{mol}^{-1}
+    2 \text{ g/cm}^3 | 2 grams per cubic centimeter
+    14 \text{ lb/in}^2 | 14 pounds per square inch
+    6 \text{ N} | 6 newtons
+    2 \text{ L} | 2 liters
+    20^\circ | 20^\circ\text{C}
+    20^\circ F | 20 degrees Fahrenheit
+    15 \text{ m} | 15 m north
+    15 \text{ cm} | 15 cm in length
+    \$18 | 18 dollars for the week
+    5\% | 5\% \text{ per year}
+    5 \text{ cm}^2 | 5 square units
+    \$5/\text{hour} | 5 dollars an hour
+    B | The answer is (B) 14
+    14 | The answer is (B) 14
+    A | (A) I
+    14 | \textbf{(B)}\ 14
+    14 | \text{(B) } 14 \text{ cm}
+    14 | \mathrm{(B)}\,14
+    14 | (\text{B})\ 14
+    14 | \text{B: 14}
+    14 | B. 14
+    14 | B) 14
+    14 | (b) 14
+    14 | Option B: 14
+    -\frac12 | \textbf{(A) }-0.5
+    (1, 2) | (D) (1, 2)
+    1, 3 | (E) x = 1 or x = 3
+    \text{plane} | \text{(C) Plane}
+    C: \pm 3 | 3, -3
+    C: \pm 3 | C
+    C: \pm 3 | (C) \pm 3
+    \textbf{(D)}\ 2\sqrt{3} | \sqrt{12}
 """
 DIFFERENT = r"""
     7 | 70
@@ -298,6 +337,40 @@ DIFFERENT = r"""
     \frac{1}{2} m v^{2} | 0.5
     \frac{1}{2} m g h | \frac{1}{2} m g
     3 m / k | 3
+    5 \text{ m/s} | 5 \text{ m}
+    5 m | 5 m/s
+    9.8 m/s^2 | 9.8 m/s
+    5 \text{ s}^{-1} | 5 \text{ s}
+    5 \text{ m/s} | 5 \text{ s/m}
+    5 \text{ m/s} | 5 \text{ m s}
+    60 \text{ mph} | 60 miles
+    60 \text{ km/h} | 60 hours
+    2 \text{ g/cm}^3 | 2 \text{ g/cm}^2
+    8 \text{ J/K} | 8 \text{ J}
+    8 \text{ kJ/mol} | 8 \text{ kJ}
+    6 \text{ N m} | 6 \text{ N}
+    6 \text{ N} | 6 \text{ kg}
+    6 \text{ kWh} | 6 \text{ kW}
+    5 \text{ J} | 5 watts
+    20^\circ C | 20^\circ F
+    15 m north | 15 m south
+    \$18 \text{ per hour} | \$18 \text{ per day}
+    25 \text{ apples} | 25\%
+    5 \text{ cubic units} | 5 square units
+    C | (C) is wrong
+    14 | (C) 18
+    14 | (B) 14 or (C) 18
+    14 | (A) 9 (B) 14
+    14 | (A) (B) 14
+    14 | (B) not 14
+    14 | B
+    B | A:B
+    B | (A) B
+    A | A:B
+    5 | A: 5, B: 6
+    C: \pm 3 | (B) \pm 3
+    C: \pm 3 | (C) 3
+    C: \pm 3 | B
     42 | 9^{9^{9^{9}}}
     42 | 9**9**9**9
     42 | (10^{9})!
@@ -373,6 +446,39 @@ def test_different_answers_score_0(reference, final):
         r"That is 7 times 8, or \boxed{56}.",
         r"That is $50\%$ of $112$, or \boxed{56}.",
         r"That is \boxed{56}, or 50 + 6.",
+        "### Final Answer\nThe number of students who play chess or tennis is\n\n$$\\boxed{56}$$",
+        "### Final Answer\nThe number of words that can be formed is\n\\boxed{56}",
+        "### Final Answer\nThe number of cats and dogs is:\n\\boxed{56}",
+        "### Final Answer\nThe number of tiles that are not red is\n\\boxed{56}",
+        "### Final Answer\nThe number of rolls with at least 2 sixes or 3 ones is\n\\boxed{56}",
+        "### Final Answer\nTherefore,\n\\boxed{56}",
+        "### Final Answer\n**Total cost**\n\\boxed{56}",
+        "### Final Answer\n---\n\\boxed{56}",
+        "### Final Answer\n\\begin{align*}\n\\boxed{56}\n\\end{align*}",
+        "**Final Answer:** ✅\n\\boxed{56}",
+        "**Answer:** After 3 days, 56 apples remain in the 2 baskets.\n\n\\boxed{56}",
+        "\\boxed{56}\n\n**Answer:** After 3 days, 56 apples remain in the 2 baskets.",
+        "\\boxed{56}\n\n**Answer:** There are 56 students who play chess or tennis.",
+        "\\boxed{56}\n\n**Answer:** The 3 friends finish in 56 days.",
+        "**Answer:** On day 3, 56 apples remain in 2 baskets.\n\\boxed{56}",
+        "**Answer:** There are **56** ways to roll a 2 or 3.\n\\boxed{56}",
+        "**Answer:** Of the 90 students, 56 play chess or tennis in year 2.\n\\boxed{56}",
+        "**Answer:** She reads 20 pages a day, so she finishes in 56 days.\n\\boxed{56}",
+        "**Answer:** He pays $56 for 7 books.\n\\boxed{56}",
+        "**Answer:** 56 students have no pets in class 4.\n\\boxed{56}",
+        "#### ✅ Conclusion\n\n$$\\boxed{56}$$",
+        "#### 🎯 **Step 4**\n\\boxed{56}",
+        "#### 3️⃣ Result\n\\boxed{56}",
+        "#### (b) Part 2\n\\boxed{56}",
+        "#### 2.1. Result\n\\boxed{56}",
+        "#### 3 Conclusion\n\\boxed{56}",
+        "### Final Answer\nThe sum of the first 7 terms\n\\boxed{56}",
+        "**Answer:** He has 7 x 8 = 56 tiles.\n\\boxed{56}",
+        "#### 结论\n\\boxed{56}",
+        "\\boxed{56}\n#### ✔️ Check\nIndeed 56 / 8 = 7.",
+        "\\boxed{7 \\cdot 8}\n\n**Final Answer**\n\\boxed{56}",
+        r"\boxed{\sqrt{3136}} or \boxed{56}",
+        r"\boxed{56 \text{ cm}}, \boxed{56}",
         "<answer>\n56\n</answer>",
         r"<answer>It is \boxed{56}.</answer>",
         "#### About 56",
@@ -414,6 +520,30 @@ def test_the_final_answer_is_found(response):
         "Answer: The result cannot be\n\\[\\boxed{56}\\]",
         "\\boxed{56}\nAnswer: It cannot be 56.",
         "\\boxed{56}\nAnswer: He needs 50 to 56 tiles.",
+        "Answer: After 3 days, 54 apples remain in the baskets.\n\\boxed{56}",
+        "\\boxed{56}\nAnswer: After 56 days, 54 apples remain.",
+        "\\boxed{56}\nAnswer: It is 54 because 56 is too big.",
+        "Answer: It is 54 because 56 is too big.\n\\boxed{56}",
+        "Answer: She finishes in 54 days.\n\\boxed{56}",
+        "Answer: There are 54 or 56 apples.\n\\boxed{56}",
+        "Answer: There are 56 apples, or 54 apples.\n\\boxed{56}",
+        "Answer: There are 56 or more apples.\n\\boxed{56}",
+        "Answer: There are 56 million apples.\n\\boxed{56}",
+        "Answer: There are 54, 55, 56 apples.\n\\boxed{56}",
+        "Answer: It lies between 50 and 56.\n\\boxed{56}",
+        "Answer: It could be 54, but it could be 56.\n\\boxed{56}",
+        "Answer: There are not 56 apples.\n\\boxed{56}",
+        "Answer: It is 54 and\n\\boxed{56}",
+        "Answer: It is 54 or it is\n\\boxed{56}",
+        "Answer: fifty-four\n\\boxed{56}",
+        "Answer: none\n\\boxed{56}",
+        "Answer: x + y\n\\boxed{56}",
+        "#### 54 eggs\n\\boxed{56}",
+        "#### ✅ 54\n\\boxed{56}",
+        r"\boxed{56 \text{ m}} or \boxed{56 \text{ cm}}",
+        r"\boxed{0.56} or \boxed{56\%}",
+        r"\boxed{54} 或 \boxed{56}",
+        r"\boxed{54} oder \boxed{56}",
     ],
 )
 def test_hedges_score_0(response):
@@ -452,7 +582,18 @@ def test_several_boxes_can_give_a_list():
     assert verify_math.score(r"\boxed{5} or \boxed{5}", "5, 5") == 0
 
 
-@pytest.mark.parametrize(("name", "label"), [("math_pairs.jsonl", "correct"), ("units.jsonl", "expected")])
+def test_every_spelling_of_an_answer_must_be_right():
+    assert verify_math.score(r"\boxed{25\%}, \boxed{25}", "25", "What percentage is left?") == 1
+    assert verify_math.score(r"\boxed{25} or \boxed{25\%}", "0.25") == 0
+    assert verify_math.score(r"\boxed{5 \text{ cm}}, \boxed{5}", r"5 \text{ m}") == 0
+    assert verify_math.score(r"\boxed{17 \cdot 23} = \boxed{391}", "391", r"Compute $17 \cdot 23$.") == 1
+    assert verify_math.score(r"\boxed{17 \cdot 23} = \boxed{340 + 51}", "391", r"Compute $17 \cdot 23$.") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("math_pairs.jsonl", "correct"), ("units.jsonl", "expected"), ("math_marks.jsonl", "expected")],
+)
 def test_model_labelled_faults(name, label):
     rows = map(json.loads, (ROOT / "tests/fixtures/faults" / name).read_text().splitlines())
     assert [r for r in rows if verify_math.score(r["response"], r["answer"], r.get("prompt")) != r[label]] == []
@@ -498,11 +639,47 @@ WITH_QUESTION = r"""
     He can write 5 pages a day. How many on Monday? | 5.0 pages | 5 | 1
     A square has $AB = \sqrt2$. Find $CD$. | \sqrt2 | CD = \sqrt2 | 1
     How many dozen eggs are 84 eggs? | 7 | 7 dozen | 1
+    Compute $17 \cdot 23$. | 391 | 17 \cdot 20 + 51 | 0
+    Compute $17 \cdot 23$. | 391 | 20^2 - 9 | 0
+    Compute $17 \cdot 23$. | 391 | \frac{782}{2} | 0
+    Compute $17 \cdot 23$. | 391 | x = 340 + 51 | 0
+    Compute $17 \cdot 23$. | 391 | (B) 340 + 51 | 0
+    Compute $17 \cdot 23$. | 391 | 340 + 51 = 391 | 1
+    Compute $17 \cdot 23$. | 391 | 391.0 | 1
+    What is 17 × 23, which is odd? | 391 | 400 - 9 | 0
+    What is 17 times 23? | 391 | 340 + 51 | 0
+    Compute 17 x 23, which is odd. | 391 | 17 \cdot 23 | 0
+    Simplify $\sqrt{72}$. | 6\sqrt2 | \sqrt8 + \sqrt{32} | 0
+    Compute $(2+i)(3-i)$. | 7 + i | 7 + 3i - 2i | 0
+    Evaluate $\binom{10}{3}$. | 120 | 5! | 0
+    Evaluate $\sqrt{144}$. | 12 | 2\sqrt{36} | 0
+    Evaluate $\frac12 + \frac13$. | \frac56 | \frac{3 + 2}{6} | 0
+    Evaluate $\frac12 + \frac23$. | \frac76 | 1\frac16 | 1
+    Evaluate $2^{-3}$. | \frac18 | 0.125 | 1
+    Reduce $\frac{12}{18}$. | \frac23 | \frac69 | 0
+    How many subsets has a set of 10 elements? | 1024 | 2^{10} | 1
+    How many apples are left? | 25 | 25\% | 0
+    How many apples are left? | 25 | 25 percent | 0
+    20% of 125 apples are red. How many are red? | 25 | 25\% | 0
+    What is the probability of two heads? | 0.25 | 0.25\% | 0
+    What is the probability of two heads? | 0.25 | 25\% | 1
+    What is the probability of two heads? | 25\% | 25 | 0
+    What is the probability of two heads? | 25\% | \frac14 | 1
+    It rains on 50% of days. What is the probability of two wet days? | 0.25 | 0.25\% | 0
+    It rains on 50% of days. What is the probability of two wet days? | 25 | 25\% | 1
+    Find both roots. | 2, 3 | 2\%, 3\% | 0
+    What percentage is left? | 25 | 25\% | 1
+    By how many percent did it rise? | 25\% | 25 | 1
+    A price rises by 20\%, then by 10\%. Find the whole rise. | 32 | 32\% | 1
+    Find the area. (A) 9 (B) 14 (C) 18 | 14 | (B) 14 | 1
+    Find the area. (A) 9 (B) 14 (C) 18 | 14 | (C) 14 | 0
+    Find the area. A. 9 B. 14 C. 18 | B | (B) 18 | 0
+    Find the area. $\textbf{(A)}\ 9 \qquad\textbf{(B)}\ 14$ | 14 | \textbf{(A)}\ 14 | 0
 """
 
 
 @pytest.mark.parametrize(("question", "reference", "final", "expected"), pairs(WITH_QUESTION))
-def test_a_copy_of_the_question_is_no_answer(question, reference, final, expected):
+def test_an_answer_is_judged_by_its_question(question, reference, final, expected):
     response = f"\\boxed{{{final}}}"
     assert verify_math.score(response, reference, prompt=prompt_for(question)) == int(expected)
     assert verify_mixed.score(response, reference, prompt=question) == int(expected)
@@ -522,6 +699,12 @@ def test_last_number_reads_only_what_follows_the_thinking(response, expected):
     assert verify_last_number.score(response, "7") == expected
 
 
+def test_last_number_takes_a_percentage_only_if_the_question_speaks_of_one():
+    assert verify_last_number.score("It is 25%.", "25", "How many apples are left?") == 0
+    assert verify_last_number.score("It is 25%.", "25", "What percentage is left?") == 1
+    assert verify_last_number.score("So 50% of them is 25.", "25", "How many apples are left?") == 1
+
+
 def test_a_long_loop_is_read_in_linear_time():
     """At this size, a scan to the end from each repeat would take an hour, so the pool's time limit would end it."""
     loops = ["\\boxed{1\n\n", "\\boxed{", "<answer>"]
@@ -531,8 +714,27 @@ def test_a_long_loop_is_read_in_linear_time():
 
 
 def test_equal_numbers_vote_together():
-    spellings = ["1500.5", "1,500.50", r"\frac{3001}{2}", r"1500\tfrac12", "x = 1500.5", r"1500.5 \text{ kg}"]
+    spellings = ["1500.5", "1,500.50", r"\frac{3001}{2}", r"1500\tfrac12", "x = 1500.5", "1500.5 apples"]
     assert {verify_math.extract(f"Answer: {spelling}") for spelling in spellings} == {"3001/2"}
+
+
+def test_an_extracted_answer_is_a_reference_that_equal_answers_match():
+    groups = [
+        [r"\pi r^2", r"r^2 \pi"],
+        [r"2\sqrt2", r"The side is \sqrt{8}"],
+        [r"5 \text{ m}", "5 meters"],
+        [r"5 \text{ m/s}", "5 m s^{-1}"],
+        [r"25\%", "0.25"],
+        ["1 or 3", "3, 1"],
+        [r"x \le 1", r"(-\infty, 1]"],
+        [r"\text{no solution}", r"\emptyset"],
+        [r"\begin{pmatrix} a \\ b \end{pmatrix}", "(a, b)"],
+        ["B", r"\textbf{(B)}\ 14", "Option B"],
+    ]
+    responses = [(index, f"\\boxed{{{final}}}") for index, group in enumerate(groups) for final in group]
+    for (group, response), (other_group, other) in itertools.product(responses, repeat=2):
+        verify_math.check_answer(verify_math.extract(other))
+        assert verify_math.score(response, verify_math.extract(other)) == (group == other_group), (response, other)
 
 
 @pytest.mark.parametrize(
@@ -547,6 +749,47 @@ def test_degenerate_answers_are_wrong_and_raise_nothing(final):
 def test_unreadable_references_are_reported(reference):
     with pytest.raises(ValueError):
         verify_math.check_answer(reference)
+
+
+LATEX = r"""
+    -\frac{1}{6} | \frac12 | \tfrac{1}{2} | 7 \text{ days} | \text{east} | \textbf{(B)} | 2\times 3 | \theta | 2\tan x
+    \tan x | \tan(x) | \tau | 2\rho | x \neq 2 | x\ne 2 | h\nu | \beta | \binom{n}{2} | 2\alpha | \vec{a} | \varphi
+    \left(1, 2\right) | \triangle ABC | \boxed{5} | \begin{pmatrix} 1 \\ 2 \end{pmatrix} | \varnothing
+"""
+
+
+@pytest.mark.parametrize("reward", [verify_math, verify_dapo])
+@pytest.mark.parametrize("reference", re.split(r" \| |\n +", LATEX.strip()))
+def test_references_with_damaged_escapes_are_reported(reward, reference):
+    unescaped = re.sub(r"\\[abfnrtv]", lambda escape: escape[0].encode().decode("unicode_escape"), reference)
+    for damaged in (unescaped, unescaped.strip()):
+        with pytest.raises(ValueError, match="control character"):
+            reward.check_answer(damaged)
+    if reference != r"\boxed{5}":  # Its content is intact.
+        with pytest.raises(ValueError, match="doubled"):
+            reward.check_answer(reference.replace("\\", "\\\\"))
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        r"\begin{pmatrix}ab\\cd\end{pmatrix}",
+        r"\begin{pmatrix}1\\\frac12\\[2pt]\pi\end{pmatrix}",
+        "\\begin{pmatrix}\n\ta & b \\\\\n\te & u\n\\end{pmatrix}",
+        "\\begin{pmatrix}\nd & 1 \\\\\ne & 2\n\\end{pmatrix}",
+        "d = 1,\ne = 2",
+        "1,\t2,\r\n3",
+        "7\tdays",
+        "5\neggs",
+        "an ellipse",
+        "an + b",
+        "eight",
+        "right triangle",
+        "We halve it.\nnot much is left.\n#### 5",
+    ],
+)
+def test_row_breaks_line_breaks_and_tabs_are_no_damage(reference):
+    verify_math.check_answer(reference)
 
 
 def run_python(program):

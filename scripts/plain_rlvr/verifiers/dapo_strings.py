@@ -7,6 +7,8 @@ a reproduction, use verify_math.py.
 
 import re
 
+from plain_rlvr.verifiers.math_clean import check_escapes
+
 INSTRUCTION = "Work through the problem step by step. End with a line of its own in the form `Answer: <your answer>`."
 
 _TAIL_CHARACTERS = 300
@@ -47,6 +49,7 @@ def check_answer(answer: object) -> None:
     """Raise ValueError for a reference that the clean-up cannot use."""
     if not isinstance(answer, str):
         raise ValueError(f"it is a {type(answer).__name__}, not text; for tests of programs, use --reward code")
+    check_escapes(answer)
     if not _normalize(answer):
         raise ValueError("nothing is left of it after the clean-up")
 

@@ -6,6 +6,7 @@ It is lenient, because a model of 135M parameters almost never marks its final a
 import re
 from decimal import Decimal
 
+from plain_rlvr.verifiers.math_restated import speaks_of_percentages
 from plain_rlvr.verifiers.thinking import after_thinking
 
 INSTRUCTION = "Answer in one short sentence."
@@ -20,7 +21,11 @@ def extract(response: str) -> str | None:
     return _plain(numbers[-1]) if numbers and text.rstrip().endswith((".", "!")) else None
 
 
-def score(response: str, answer: str) -> float:
+def score(response: str, answer: str, prompt: str | None = None) -> float:
+    """Compare the last number with the reference. "25%" is 25 only if `prompt` speaks of percentages or is unknown."""
+    is_percentage = re.search(r"\d ?(?:\\?%|per ?cent)\D*$", response)
+    if is_percentage and prompt and not speaks_of_percentages(prompt, str(answer)):
+        return 0.0
     reference = _reference(answer)
     return float(reference is not None and extract(response) == reference)
 

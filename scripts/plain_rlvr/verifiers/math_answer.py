@@ -1,8 +1,8 @@
 """The math reward: 1 if a response's final answer means the same as the reference, else 0.
 
 This file finds the final answer. math_clean.py and math_read.py turn an answer into a structure, math_equal.py
-compares two of them, and math_symbolic.py asks math-verify about what is left. math_restated.py rejects copies of the
-question. docs/verifiers.md lists the rules.
+compares two of them, and math_symbolic.py asks math-verify about what is left. math_restated.py checks an answer
+against the question. docs/verifiers.md lists the rules.
 """
 
 import itertools
@@ -16,6 +16,7 @@ INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
 TIMEOUT = 10.0
 
 _MAX_CUES = 50
+_MAX_SPELLINGS = 5
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _PLACEHOLDER = re.compile(r"\s*+(?:\.\.\.|\\[lc]?dots|(?:\\text\{)?(?:your |final )*answer\}?)?\s*")
 _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -29,13 +30,16 @@ _LINE_CUE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _LINE = re.compile(r"\s*(\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*)", re.DOTALL)
-_HEADING = re.compile(r"\**(?:\d+[.)] +\**)?[A-Za-z]")
+# A heading opens with a word, perhaps after an emoji or a number: "✅ Conclusion" or "2. Result", but not "2 eggs".
+_HEADING = re.compile(r"(?:[*_ ]|[^\w -~]|\(?[\w.]+[.):] |\d\ufe0f)*+(?:[A-Za-z]|[^\W\d]{2})")
 # These are headings even on the last line: "Part 4" and "4. Summary", but not "About 4".
 _NUMBERED_HEADING = re.compile(
     r"\**(?:(?!Answer|Final|Total|About|\w+ly )[A-Z][a-z]+ (?:[A-Z][a-z]+ |case |step )*#?\d|\d+[.)] +\**[A-Z][^.]*$)"
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
-_HEDGE = re.compile(r"\b(?:or|either|alternatively|maybe|perhaps|possibly|might|(?:could|may|can) (?:also )?be)\b")
+_HEDGE = re.compile(
+    r"\b(?:or|either|alternatively|maybe|perhaps|possibly|might|(?:could|may|can) (?:also )?be|oder|ou|или)\b|或"
+)
 _CORRECTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction|rather|no)\b")
 _LINK = r"\b(?:is|are|was|be|becomes|equals?|has|have|to|by|as|so|gets?|gives?|s?he [a-z]+)\b"
 # Words that make the next number an operand: "half of", "the sum of 3 and", "7 times".
@@ -47,6 +51,26 @@ _OPERATION = re.compile(
         ) (?:[\ $]|\\[($])* \Z""",
     re.VERBOSE,
 )
+# A formula in a sentence is a run of anything but words. One more word may be its unit or label.
+_FORMULA = re.compile(
+    rf"(?<!\S)(?:(?!\(?(?:[A-Za-z'-]{{2,}}|[aAI])[,.:;)]*(?: |$))\S+ ?)+(?:(?<![,.:;] )(?!{_LINK}|and\b)[a-z]{{3,}})?"
+)
+# The next two search an outline of a sentence, in which @ is the boxed value and # is any other.
+_OR = r"[ ,(]* (?:[a-z]+,?\ )? or\ (?:(?:it|there|s?he|they|the\ \w+)\ \w+\ )?"
+_DISPUTE = re.compile(
+    rf"""
+      \# {_OR} @ | @ {_OR} (?:\#|more|less|fewer|so\b)                     # "54 or 56", "56 or more"
+    | \#,?\ (?:and|to)\ @ | @\ (?:and|to)\ \#                              # "50 to 56"
+    | \b(?:maybe|perhaps|possibly|alternatively|might)\b
+    | \b(?:either|or|also|(?:could|may)\ be) [^\w#]* @                     # "it could be 56"
+    | (?:not|n't|never)\ (?:(?:be|equal|to|have)\ )* @                     # "it cannot be 56"
+    | \b(?:least|most|than|instead\ of|(?<!add\ )(?<!adds\ )up\ to)\ @     # "at least 56"
+    | (?:it|answer|result)\ is\ \# .* @\W* \w                              # "it is 54, as 56 is too big"
+    """,
+    re.VERBOSE,
+)
+_CIRCUMSTANCE = re.compile(r"\b(?:for|in|on|to|at|by|after|when|with|from|among|over|the|all|each|his|her) [#@]")
+_WORD_ANSWER = re.compile(rf"{math_read.QUALIFIERS.pattern} | \b(?:[a-z]|none|undefined|unknown)\b", re.VERBOSE)
 _ASKED_SCALE = re.compile(r"\b(?:[Hh]ow many|[Ii]n) (dozen|hundred|thousand|[mb]illion)s?\b")
 _NOT_CONTENT = re.compile(r"\\[a-z]+|\b(?:and|the|final|answer|is)\b|\b[a-z](?:_\w)?\s*=|[\W_]")
 
@@ -63,19 +87,21 @@ class _Marked:
 
 def score(response: str, answer: str, prompt: str | None = None) -> float:
     """1 if the response's final answer equals the reference and does not just restate `prompt`, else 0."""
-    reference, finals = _reference(answer), _final_answers(response)
-    if prompt and (scale := _ASKED_SCALE.search(prompt)):  # To "How many dozen?", "7 dozen" says 7.
-        finals += [re.sub(rf"\b{scale[1]}s?\b", "", final) for final in finals]
+    reference, readings = _reference(answer), _final_answers(response)
     for variable in _variables(prompt or ""):  # If the question has an $m$, the reference `2 m` is 2m, not metres.
         reference = re.sub(rf"(?<=[\d}}]) +(?={re.escape(variable)}(?![a-zA-Z/}}]))", "", reference)
-    right = (final for final in finals if math_equal.equal(reference, final))
-    return float(any(not (prompt and math_restated.restates(final, reference, prompt)) for final in right))
+    for spellings in readings:
+        if not all(_is_right(final, reference, prompt) for final in spellings):
+            continue
+        if not prompt or not all(math_restated.restates(final, reference, prompt) for final in spellings):
+            return 1.0
+    return 0.0
 
 
 def extract(response: str) -> str | None:
-    """The final answer, written so that equal plain numbers are equal strings, or None if there is none."""
-    finals = _final_answers(response)
-    return (math_read.canonical(finals[0]) or None) if finals else None
+    """Return the final answer in a form that `score` accepts as a reference, or None if there is none."""
+    readings = _final_answers(response)
+    return (math_read.canonical(readings[0][-1]) or None) if readings else None
 
 
 def check_answer(answer: object) -> None:
@@ -85,11 +111,23 @@ def check_answer(answer: object) -> None:
     math_equal.check_readable(_reference(str(answer)))
 
 
+def _is_right(final: str, reference: str, prompt: str | None) -> bool:
+    """Compare one answer with the reference, in the light of the question if that is known."""
+    if not prompt:
+        return math_equal.equal(reference, final)
+    finals = [final]
+    if scale := _ASKED_SCALE.search(prompt):  # To "How many dozen?", "7 dozen" says 7.
+        finals.append(re.sub(rf"\b{scale[1]}s?\b", "", final))
+    in_percent = math_restated.speaks_of_percentages(prompt, reference)
+    is_equal = any(math_equal.equal(reference, text, in_percent) for text in finals)
+    return is_equal and not math_restated.mislabels(final, prompt)
+
+
 def _reference(answer: str) -> str:
     """The reference itself, or its final answer if it is a whole worked solution."""
     answer = str(answer)
-    if "####" in answer or _BOX.search(answer):
-        return next(iter(_final_answers(answer)), answer)
+    if ("####" in answer or _BOX.search(answer)) and (readings := _final_answers(answer)):
+        return readings[0][-1]
     return answer
 
 
@@ -100,9 +138,10 @@ def _variables(prompt: str) -> set[str]:
     return {*re.findall(rf"(?<![\d}}])(?:\$|\\\( ?)({letter})", prompt), *re.findall(rf"(?<![\w']){letter}", asked)}
 
 
-def _final_answers(response: str) -> list[str]:
-    r"""The last marked answer, joined by "or" to any others that are offered with it. Empty if there is none.
+def _final_answers(response: str) -> list[list[str]]:
+    r"""Find the readings of the last marked answer and of any others offered with it. Empty if there is none.
 
+    A reading holds the spellings of one answer, which must all be right. Different answers are joined by "or".
     `\boxed{5}, \boxed{5}` may say one thing twice or list two, so it has a second reading.
     """
     text = _TAGS.sub(_as_answer_line, after_thinking(response))
@@ -125,11 +164,14 @@ def _final_answers(response: str) -> list[str]:
     answers = [answer.text.strip() for answer in offered]
     rivals = _unmarked_rivals(before, text[marked[-1].end : marked[-1].end + 80])
     answers += [rival for rival in rivals if not math_equal.equal(answers[-1], rival)]
-    finals = [" or ".join(dict.fromkeys(filter(None, answers)))]
+    spellings = list(dict.fromkeys(filter(None, answers)))
+    pairs = itertools.combinations(spellings, 2)
+    is_one_answer = len(spellings) <= _MAX_SPELLINGS and all(math_equal.equal(*pair) for pair in pairs)
+    readings = [spellings] if is_one_answer else [[" or ".join(spellings)]]
     gaps = " ".join(text[left.end : right.start] for left, right in itertools.pairwise(boxes)).lower()
     if len(answers) == len(boxes) > 1 and "answer" not in gaps and not _HEDGE.search(gaps):
-        finals.append(boxed)
-    return finals
+        readings.append([boxed])
+    return readings
 
 
 def _as_answer_line(tags: re.Match[str]) -> str:
@@ -171,7 +213,8 @@ def _answer_lines(text: str, boxes: list[_Marked]) -> list[_Marked]:
         if any(box.start < line.end() and cue.start() < box.end for box in boxes):
             continue
         heading = _HEADING if text[line.end() :].strip() else _NUMBERED_HEADING
-        if (cue[0] == "####" and heading.match(line[1])) or _LINE_CUE.search(line[1]):
+        is_title = boxes and boxes[-1].start > cue.start() and re.search("[A-Z][a-z]{3}", line[1])  # "3 Conclusion"
+        if (cue[0] == "####" and (is_title or heading.match(line[1]))) or _LINE_CUE.search(line[1]):
             continue
         answer, *remarks = _SENTENCE_END.split(line[1], maxsplit=1)
         if remarks and (_HEDGE.search(remarks[0].lower()) or _CORRECTION.search(remarks[0].lower())):
@@ -181,29 +224,44 @@ def _answer_lines(text: str, boxes: list[_Marked]) -> list[_Marked]:
 
 
 def _goes_with(line: _Marked, last_box: _Marked, boxed: str) -> bool:
-    """Whether an answer line only leads up to the boxes or repeats them, and so is not a second answer."""
+    """Tell whether an answer line only leads up to the boxes or sums them up, and so is not a second answer."""
     if not math_clean.is_tractable(line.text):
         return False
-    text = math_clean.clean(line.text)
-    if (line.start < last_box.start and _is_introduction(text)) or math_equal.equal(boxed, line.text):
+    if math_equal.equal(boxed, line.text):
         return True
-    is_denied = re.search(rf"(?:not|n't|never) (?:\w+ )?{_LINK}|(?:\d|\bup) to [-\d\\]", text)
-    if is_denied or _HEDGE.search(text.lower()) or _CORRECTION.search(text.lower()):
+    text = " ".join(math_clean.without_markup(math_clean.clean(line.text)).split())
+    outline = _outline(text, boxed)
+    has_other_value = "#" in _CIRCUMSTANCE.sub("", outline)
+    if line.start > last_box.start:
+        if _DISPUTE.search(outline) or _CORRECTION.search(outline) or "@" not in outline:
+            return False
+        return not has_other_value or re.findall(rf"{_LINK}:? ([#@])", outline)[-1:] == ["@"]
+    if _DISPUTE.search(f"{outline} @"):  # The box may complete the sentence.
         return False
-    # "The sum of the two roots is 5 in all 3 cases" says 5.
-    statement = re.split(rf"{_LINK}:? (?=[-\d\\(\[]|[a-zA-Z]\b(?! [a-z]))", text)[-1]
-    return math_equal.equal(boxed, re.split(r" (?:for|in|to|on|after|when) (?=.*\d)", statement)[0])
+    is_complete = re.search(r"[^.]\.[* ]*$", line.text)
+    is_lead_in = re.search(rf"(?:{_LINK}|=|\D:)$|^The \w+ of (?!.*{_LINK})", text)
+    if "@" in outline or (is_lead_in and not is_complete):
+        return True
+    if has_other_value and is_complete:
+        return False
+    # A line of a word or two is a caption beside a number, as "Total cost" is, and otherwise an answer, as "odd" is.
+    if len(text.split()) < 3 and "#" not in outline:
+        return not _WORD_ANSWER.search(outline) and any(map(str.isdigit, boxed))
+    return not re.search(r"#(?: \w+)?$|\b(?:is|are|not) \w+$", outline)
 
 
-def _is_introduction(text: str) -> bool:
-    """Whether a sentence stops short of a value, as "The area is" does. "It is 4 cm" and "4, or maybe:" do not."""
-    is_hedged = re.search(rf"(?:{_HEDGE.pattern}|\b(?:and|also)\b)(?:\W+[a-z]+){{0,2}}\W*$", text)
-    if is_hedged or re.search(r"(?:not|n't|never)(?: be| equal| to)*:?$", text):
-        return False
-    if re.search(rf"(?:{_LINK}|=|\D:)$", text):
-        return True
-    ends_in_value = re.search(r"(?:\d\S*(?: \w+)?|\b(?:is|are|not)) \w+$", text)
-    return not ends_in_value and re.search(r"\S \S+ [a-z]{2,}$", text) is not None
+def _outline(text: str, boxed: str) -> str:
+    """Mark the values in a sentence. Beside a box of 18, "In 3 days, 18 pears ripen" gives "in #, @ ripen"."""
+
+    def mark(formula: re.Match[str]) -> str:
+        value = formula[0].rstrip(" ,.:;")
+        if any(math_equal.equal(boxed, result) for result in {value, value.rpartition("=")[2]}):
+            return formula[0].replace(value, "@")
+        return formula[0].replace(value, "#") if re.search(r"[\d\\]|\w.*\w", value) else formula[0]
+
+    text = re.sub(r"[#@]|\\begin\{(?:align|equation|gather)[^}]*\}", "", text)
+    text = re.sub(r"^((?:In|On|At|By|After|For|When|With) [^,]*\d), ", r"\1 , then ", text)
+    return _FORMULA.sub(mark, text).lower()
 
 
 def _offered_together(between: str) -> bool:

@@ -87,6 +87,29 @@ _SPELLINGS = (
     (r"_(\d+)", r"_{\1}"),
     (r" +", " "),
 )
+# What is left of a command whose first letter was read as an escape, as the `\f` of `\frac` is in JSON. Tabs and line
+# breaks are otherwise legitimate. At the start of a reference, the loader has stripped the control character.
+_LOST_ESCAPE = re.compile(
+    r"""
+      [\x00-\x08\x0b\x0c] [a-zA-Z]*
+    | (?: \t(?:an|anh|au|o|op) | \r(?:ho|m|angle) | \n(?:eq|eg|ot|otin|mid|[lg]eq) ) (?![a-zA-Z])
+    | (?<![,;]) \n[eu] (?! [a-zA-Z] | \s*(?:[=^&]|\\\\|\\end) )  # \ne and \nu, but not a line such as `e = 2`
+    | ^ (?: an (?:\^\{?-?\d\}?)? \ ? (?:[({\\\d]|[a-ce-su-xz]\b) | (?:eq|ho|au)(?![a-zA-Z]) )
+    | (?<![a-zA-Z\\]) (?: (?:f?rac|inom) \ ?[{\d\\] | (?:ext(?:bf|it|rm)?|ec|ilde|egin|oxed) \ ?\{
+        | (?:imes|heta|riangle|ight|ightarrow|abla|orall|arphi|arepsilon|arnothing) (?![a-zA-Z]) )
+    """,
+    re.VERBOSE,
+)
+_ENVIRONMENT = re.compile(r"(?<!\\)\\begin\{.*\\end\{", re.DOTALL)
+_DOUBLED_BACKSLASH = re.compile(r"(?<!\\)(?:\\\\)+(?:[a-zA-Z]{2,}|[%$}\]),;!])")
+
+
+def check_escapes(reference: str) -> None:
+    r"""Raise ValueError if a reference's backslashes were unescaped or escaped once too often, as in `\\frac`."""
+    if lost := _LOST_ESCAPE.search(reference):
+        raise ValueError(f"a LaTeX command's backslash became a control character or was lost, leaving {lost[0]!r}")
+    if doubled := _DOUBLED_BACKSLASH.search(_ENVIRONMENT.sub("", reference)):  # In a matrix, `\\` ends a row.
+        raise ValueError(f"its backslashes are doubled, as in {doubled[0]}")
 
 
 def clean(text: str) -> str:

@@ -6,20 +6,33 @@ Structures, plain numbers and words are compared here. Only other expressions go
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from types import ModuleType
 
 from plain_rlvr.rewards.worker import untimed
-from plain_rlvr.verifiers.math_clean import clean, is_tractable, without_markup
-from plain_rlvr.verifiers.math_read import RELATION, Answer, Group, Value, is_word, read, values, without_lead_in
+from plain_rlvr.verifiers.math_clean import check_escapes, clean, is_tractable, without_markup
+from plain_rlvr.verifiers.math_read import (
+    RELATION,
+    Answer,
+    Group,
+    Value,
+    is_word,
+    read,
+    split_option,
+    values,
+    without_lead_in,
+)
 
 _MAX_WORDS = 12
 _LEIBNIZ = re.compile(r"\\frac\{ ?d(?:\^\{(\d)\})? ?([a-zA-Z]) ?\}\{ ?d ?([a-zA-Z])(?:\^\{\1\})? ?\}")
 # After "(C) 12", a letter offers a second option, unless it is the numeral I or a unit such as the J of "5 J".
-_OTHER_OPTION = re.compile(r"\b(?:or|[A-E]|(?<!\d )[FGHJK])\b|\(I\)")
+_OTHER_OPTION = re.compile(r"\b(?:or|[A-E]|(?<!\d )[FGHJK])\b|\(I\)|^is (?:not|wrong|incorrect)")
+# These may be left out beside a unit: "15 m" is "15 m north", and 20° is 20°C.
+_UNIT_DETAILS = {f"{name}^1" for name in ("north", "south", "east", "west", "C", "F")}
 
 
-def equal(reference: str, prediction: str) -> bool:
-    """Whether two answers, each in LaTeX or plain text, mean the same."""
+def equal(reference: str, prediction: str, in_percent: bool = True) -> bool:
+    """Tell whether two answers in LaTeX or plain text mean the same. With `in_percent`, a bare 25 may mean 25%."""
     if reference.strip() == prediction.strip():
         return bool(reference.strip())
     if not is_tractable(reference) or not is_tractable(prediction):
@@ -32,19 +45,20 @@ def equal(reference: str, prediction: str) -> bool:
         reference, prediction = (
             _LEIBNIZ.sub(lambda match: match[2] + "'" * int(match[1] or 1), text) for text in (reference, prediction)
         )
-    if _equal_cleaned(reference, prediction):
+    if reference == prediction or _equal_as_options(reference, prediction, in_percent):
         return True
     shortened = without_lead_in(prediction)
-    return shortened is not None and _equal_cleaned(reference, shortened)
+    return shortened is not None and _equal_as_options(reference, shortened, in_percent)
 
 
 def check_readable(reference: str) -> None:
     """Raise ValueError unless every part of the reference is a number, a short phrase or an expression."""
+    check_escapes(reference)
     if not is_tractable(reference):
         raise ValueError("it is too long or too deeply nested to be a final answer")
     if not clean(reference):
         raise ValueError("it is empty")
-    for value in values(read(clean(reference))):
+    for value in values(read(split_option(clean(reference))[1] or clean(reference))):
         if value.number is not None or _clock_or_ratio(value.text):
             continue
         if _has_words(value.text) or _letters(value.text):
@@ -54,21 +68,27 @@ def check_readable(reference: str) -> None:
             raise ValueError(f"{value.text!r} is not LaTeX that the verifier knows, so only a copy of it would match")
 
 
-def _equal_cleaned(reference: str, prediction: str) -> bool:
+def _equal_as_options(reference: str, prediction: str, in_percent: bool) -> bool:
+    """Compare two cleaned answers that may name an option. "(C) 12" equals "C" and "12", but not "(D) 12"."""
+    (gold_letter, gold), (given_letter, given) = split_option(reference), split_option(prediction)
+    if gold_letter and given_letter and gold_letter != given_letter:
+        return False
+    if gold and given:
+        return _equal_cleaned(gold, given, in_percent)
+    if gold_letter and given_letter:
+        return not _OTHER_OPTION.search(gold + given)
+    return _equal_cleaned(reference, prediction, in_percent)
+
+
+def _equal_cleaned(reference: str, prediction: str, in_percent: bool) -> bool:
     """Compare two cleaned answers under each way of reading them."""
     gold, given = read(reference), read(prediction)
+    if not in_percent:
+        gold, given = _as_fractions(gold), _as_fractions(given)
     if _same(gold, given):
         return True
     if re.search(r"\d,\d{3}", f"{reference} {prediction}") and isinstance(gold, Group) != isinstance(given, Group):
         return _same(read(reference, thousands=False), read(prediction, thousands=False))
-    if choice := re.fullmatch(r"\(?([A-K])\)?", without_markup(reference)):
-        # "(C) 12" picks option C, and "(C) or (D)" does not.
-        option = re.fullmatch(r"(?:[Oo]ption |[Cc]hoice )?\(?([A-K])(?:[).:](.*))?", without_markup(prediction))
-        return (
-            option is not None
-            and option[1] == choice[1]
-            and not _OTHER_OPTION.search(" ".join((option[2] or "").split()))
-        )
     # The same equation, inequality or set can be arranged in ways that share no structure.
     both_relate = all(len(re.findall(RELATION, text)) == 1 for text in (reference, prediction))
     # Two values of one name, as in `x = 4` and `x = 5`, have been compared above.
@@ -80,6 +100,16 @@ def _equal_cleaned(reference: str, prediction: str) -> bool:
     if r"\begin" in reference and r"\begin" in prediction and isinstance(gold, Group) != isinstance(given, Group):
         return _symbolic().same_expression(reference, prediction)  # One matrix has a factor in front.
     return False
+
+
+def _as_fractions(answer: Answer) -> Answer:
+    """Turn each percentage into a fraction, so that 25% equals 0.25 but not 25."""
+    if isinstance(answer, Group):
+        return replace(answer, items=tuple(_as_fractions(item) for item in answer.items))
+    if "%" not in answer.units:
+        return answer
+    number = None if answer.number is None else answer.number / 100
+    return replace(answer, text=f"({answer.text})/100", number=number, units=frozenset({"fraction"}))
 
 
 def _same(gold: Answer, given: Answer) -> bool:
@@ -159,7 +189,12 @@ def _coordinates(group: Group) -> Sequence[Answer] | None:
 
 def _same_value(gold: Value, given: Value) -> bool:
     """Compare two single answers. Units may be left out, but may not disagree."""
-    if not (gold.units <= given.units or given.units <= gold.units):
+    fewer, more = sorted((gold.units, given.units), key=len)
+    if any(unit.startswith("unit") for unit in fewer | more):  # "Square units" are any area.
+        fewer, more = (frozenset(unit.partition("^")[2] for unit in units) for units in (fewer, more))
+    if fewer and not fewer <= more <= fewer | _UNIT_DETAILS:
+        return False
+    if "%" in more - fewer and gold.has_suffix and given.has_suffix:  # 25% is not 25 apples.
         return False
     if gold.number is not None and given.number is not None:
         # Where one side has no percent sign, the question may have asked for a percentage or for a fraction.

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -20,6 +21,8 @@ class Value:
     """The variable that has this value: the `x` of `x = 5`."""
     as_product: str = ""
     """The other reading of `2 m`, whose unit may be a variable."""
+    has_suffix: bool = False
+    """Whether units or a label, such as "apples", follow the amount."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore
     f"{prefix}illion": 1000**power for power, prefix in enumerate(("m", "b", "tr", "quadr", "quint"), start=2)
 }
 # Words beside a number that stop it from being the answer: they deny it, bound it, doubt it or compute with it.
-_QUALIFIERS = re.compile(
+QUALIFIERS = re.compile(
     rf"""\b(?:
       no[nrt]? | never | cannot | \w+n't | except | but | unless | if | wrong | incorrect | false | impossible
     | or | n?either | maybe | perhaps | possibly | probably | might | could | guess | unsure | between | than
@@ -70,11 +73,12 @@ _UNIT_TABLE = """
     mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre; in inch inches;
     ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram; oz ounce; lb pound; ml milliliter;
     l liter litre; gal gallon; s sec second; min minute; h hr hour; day; week; month; yr year; dollar usd; cent;
-    deg degree; rad radian; am; pm; north; south; east; west; mph; kph; unit
+    deg degree; rad radian; am; pm; north; south; east; west; unit; ms millisecond; mol mole; erg; atm;
+    cal calorie; kcal; J joule; kJ kilojoule; N newton; W watt; kW kilowatt; V volt; A amp ampere; Hz hertz; ohm;
+    Pa pascal; K kelvin; C celsius coulomb; F fahrenheit farad; cup; pint; quart; ton tonne; rpm; % percentage
 """
 _UNITS = {word: line.split()[0] for line in _UNIT_TABLE.split(";") for word in line.split()}
-_POWERS = {"square": "2", "sq": "2", "cubic": "3", "2": "2", "3": "3"}
-_LENGTHS = {"mm", "cm", "m", "km", "in", "ft", "yd", "mi"}
+_POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 # Case matters in these: mV is not MV.
 _SCIENTIFIC_UNIT = re.compile(r"[nu][mgs]|[pnu][FC]|[umkMG]?(?:eV|Hz|Pa|ohm|[JV])|[umkM][NWA]|angstrom|[MRL]sun")
 _UNIT_SIGNS = (
@@ -84,8 +88,13 @@ _UNIT_SIGNS = (
     (r"\\mu *", "u"),
     (r"\\AA|Å|\\mathring\{A\}", " angstrom "),
     (r" *_\{? *\\odot *\}?", "sun "),
+    (r"(?<=[a-z]) squared\b", "^{2}"),
+    (r"(?<=[a-z]) cubed\b", "^{3}"),
+    (r"(?i)\bmph\b", "mi/h"),
+    (r"(?i)\bkm?ph\b", "km/h"),
+    (r"\b(k?m)(?=[sh] *\^\{-)", r"\1 "),
 )
-_MARKED_UNIT = re.compile(r"%|Å|\\AA|\\mathring|(?:\\mu ?|\\frac ?\{)?\\text\{")
+_MARKED_UNIT = re.compile(r"%|Å|\\AA|\\mathring|(?:\\mu ?|\\frac ?\{|/ ?)?\\text\{")
 _UNIT_START = re.compile(rf"{_MARKED_UNIT.pattern}|\^\\circ|\\mu|\\Omega|(?<=[\d}} ])\(?[a-zA-Z]")
 _UNIT_TEXT = re.compile(r"(?:[a-zA-Z %/.'()-]|\\cdot|(?<=[a-zA-Z ])\^\{(?:[23]|-[1-4])\})+")
 
@@ -124,22 +133,28 @@ def _unit_name(word: str) -> str | None:
 
 
 def _units(text: str) -> frozenset[str]:
-    """The known units in some words. A power joins its length, so "square inches" and "in^2" both give "in2"."""
-    words = re.findall(r"[a-z]+|[23%]", re.sub(r"\b([ap])\.m\b", r"\1m", text.lower()))
-    power = next((_POWERS[word] for word in words if word in _POWERS), "")
-    # After another word, "in" is a preposition: "5 apples in total".
-    names = {_unit_name(word) for index, word in enumerate(words) if word != "in" or index == 0 or power}
-    for speed, distance in (("mph", "mi"), ("kph", "km")):
-        if speed in names:
-            names = names - {speed} | {distance, "h"}
-    units = {name + power if name in _LENGTHS else name for name in names if name and name != "unit"}
-    units.update(filter(_SCIENTIFIC_UNIT.fullmatch, re.findall("[a-zA-Z]+", text)))
-    return frozenset(units | {"%"} if "%" in words else units)
+    """Name the units in some words with their powers: "meters per second" and "m s^{-1}" both give m^1 and s^-1."""
+    text = re.sub(r"(?i)\b([ap])\.m\b", r"\1m", text.replace(r"\cdot", " "))
+    text = re.split(r" (?:in|of|for|on|at|after) +[a-zA-Z]", text)[0]  # "5 cm in length" has no inches.
+    powers: Counter[str] = Counter()
+    sign, power = 1, 1
+    for word, exponent in re.findall(r"([a-zA-Z]+|[%/])[ )]*(?:\^\{(-?\d)\})?", text):
+        # A symbol that is not in the table, such as T or kWh, stands for itself.
+        is_symbol = _SCIENTIFIC_UNIT.fullmatch(word) or re.fullmatch("[A-Z]|[a-z]{1,2}[A-Z][a-z]?", word)
+        name = word if is_symbol and word not in ("L", "mL") else _unit_name(word.lower())
+        if name == "%":
+            return frozenset({"%"})
+        if word in ("/", "per", "a", "an", "each", "every"):
+            sign = -1
+        elif name:
+            powers[name] += sign * power * int(exponent or 1)
+        power = _POWERS.get(word.lower(), 1)
+    return frozenset(f"{name}^{power}" for name, power in powers.items()) - {"unit^1"}
 
 
 def _value(text: str) -> Value:
     """Split a single answer into its amount and its units."""
-    currency = frozenset({"dollar"} if r"\$" in text else ())
+    currency = frozenset({"dollar^1"} if r"\$" in text else ())
     text = text.replace(r"\$", "").strip()
     if (number := _plain_number(text)) is not None:
         return Value(text, number, currency)
@@ -157,10 +172,10 @@ def _value(text: str) -> Value:
         while number is not None and (scale := words.partition(" ")[0].lower().removesuffix("s")) in _SCALES:
             number *= _SCALES[scale]
             amount, words = str(number), words.partition(" ")[2].strip()
-        if _QUALIFIERS.search(words.lower()):
+        if QUALIFIERS.search(words.lower()):
             break
         as_product = text if _is_symbols(suffix) else ""
-        return Value(amount.strip(), number, currency | _units(words), as_product=as_product)
+        return Value(amount.strip(), number, currency | _units(words), as_product=as_product, has_suffix=True)
     return Value(text)
 
 
@@ -254,7 +269,8 @@ def _read(text: str) -> Answer:
 def _identity(answer: Answer) -> object:
     """A key that is the same for two spellings of one plain number."""
     if isinstance(answer, Value) and answer.number is not None:
-        return answer.name, answer.number / 100 if "%" in answer.units else answer.number
+        number = answer.number / 100 if "%" in answer.units else answer.number
+        return answer.name, number, answer.units - {"%"}
     return answer
 
 
@@ -345,6 +361,11 @@ def _read_brackets(text: str) -> Answer | None:
 
 # Answers in sentences
 
+# A lower-case label needs its bracket and a value. `A:B` is a ratio, and `(A)^2` is a power.
+_OPTION = re.compile(
+    r"(?:[Oo]ption |[Cc]hoice )?\(? ?([A-K]|[a-e](?= ?\) [^a-z])) ?(?:\)[.:]?(?![_^])|[.:](?! ?[A-Z]\b)|$)(.*)"
+)
+
 
 def without_lead_in(text: str) -> str | None:
     """What follows the opening words of a cleaned answer such as "She has 12 apples", if they leave it unqualified."""
@@ -352,18 +373,32 @@ def without_lead_in(text: str) -> str | None:
     # The answer starts at a number or a command. Failing that it may be a word or a variable, so it needs a verb.
     words = r"(?:[A-Za-z][a-z']*[,:]? +)*"
     lead = re.match(rf"{words}[A-Za-z][a-z']+[,:]? +(?=[-\d\\(\[])", text) or re.match(rf"{words}(?:is|are):? ", text)
-    if lead is None or _QUALIFIERS.search(lead[0].lower()):
+    if lead is None or QUALIFIERS.search(lead[0].lower()):
         return None
     is_english = any(word == "it" or is_word(word) for word in re.findall("[a-z]+", lead[0].lower()))
     return text[lead.end() :].strip() if is_english else None
 
 
+def split_option(text: str) -> tuple[str, str]:
+    """Split a cleaned answer into an option's letter and a value, as in "(B) 14" or "B: 14". Either may be empty."""
+    option = _OPTION.fullmatch(" ".join(without_markup(text).split()))
+    return (option[1].upper(), option[2].strip()) if option else ("", text)
+
+
+def bare(text: str) -> str:
+    """Clean an answer, and drop an option's letter or the opening words of a sentence before its value."""
+    text = clean(text)
+    text = without_lead_in(text) or text
+    return split_option(text)[1] or text
+
+
 def canonical(text: str) -> str:
-    """A spelling for majority votes: exact for a plain number, and otherwise the cleaned text without spaces."""
+    """Spell an answer so that it can serve as a reference. A number without units has one spelling, such as 3/2."""
     if not is_tractable(text):
         return text[:MAX_CHARACTERS]
     text = clean(text)
-    answer = read(without_lead_in(text) or text)
-    if isinstance(answer, Value) and answer.number is not None:
+    text = without_lead_in(text) or text
+    answer = read(text)
+    if isinstance(answer, Value) and answer.number is not None and not answer.units:
         return str(answer.number)
-    return without_markup(text).replace(" ", "").replace(r"\newrow", r"\\")
+    return text.replace(r"\newrow", r"\\")
