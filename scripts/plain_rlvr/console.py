@@ -2,17 +2,54 @@
 
 import errno
 import io
+import json
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD_NAME = re.compile(r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS$|_PWD|API_?KEY)S?(?![A-Z])")
+_KEY_NAME = re.compile(r"(KEY|TOKEN|CREDENTIAL|CRED|AUTH|AUTHORIZATION|_PAT)S?(?![A-Z])")
+_PLAIN_VALUE = re.compile(r"[\d.,_]{,11}|[A-Za-z]{,8}|[<\[].*[>\]]")  # a short number or word, or a tag
+_URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
+_URL_KEY = re.compile(r"(?:://(?=[\w-]+@)|[?&;][\w-]*(?:key|token|secret|password)=)([^&;@\s]{12,})", re.IGNORECASE)
+_SHORTEST_SECRET = 6  # characters. Shorter values, such as 512, false or EMPTY, occur in ordinary text.
 
 
 def printable(text: str) -> str:
     """The text with its control characters escaped, except line breaks and tabs."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def mask_secrets(text: str) -> str:
+    """Replace the secrets in this process's environment with `***`. Call it before cutting or reformatting the text.
+
+    JUDGE_API_KEY=sk-12345 and the password in DATABASE=postgres://me:hunter2@host are masked. MAX_TOKENS=512 is not.
+    """
+    spellings = set()
+    for secret in _secrets():
+        spellings |= {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], unquote(secret)}
+        spellings |= {escape(secret, errors="replace") for escape in (quote, quote_plus)}
+    for spelling in sorted(sorted(spellings), key=len, reverse=True):  # one secret may contain another
+        text = text.replace(spelling, "***")
+    return text
+
+
+def _secrets() -> Iterator[str]:
+    for name, value in os.environ.items():
+        name, value = name.upper(), value.strip()
+        if "://" in value:
+            yield from _URL_KEY.findall(value)
+            yield from (x if len(x) >= _SHORTEST_SECRET else f":{x}@" for x in _URL_PASSWORD.findall(value))
+        if len(value) < _SHORTEST_SECRET or name.endswith(("_PATH", "_FILE", "_DIR", "_SOCK")):
+            continue
+        # Keys and tokens have other meanings too, as in ANSWER_KEY=solution and EOS_TOKEN=<|im_end|>.
+        if _PASSWORD_NAME.search(name) or (_KEY_NAME.search(name) and not _PLAIN_VALUE.fullmatch(value)):
+            yield value
+            yield from re.findall(r"[\w+/=.-]{12,}", value)  # each key of a list, or the one after "Bearer"
 
 
 def is_first_rank() -> bool:

@@ -12,7 +12,8 @@ import traceback
 from pathlib import Path
 
 from plain_rlvr import COMMANDS, python_command
-from plain_rlvr.data.files import Source, first_line
+from plain_rlvr.console import mask_secrets
+from plain_rlvr.data.files import Source
 
 MAX_ROWS = 1_000_000
 NAME = re.compile(r"(.+\.py)(?::([^/]*))?")
@@ -51,11 +52,12 @@ def write_rows(path: str, function: str, out: str) -> None:
         spec.loader.exec_module(module)
         for row in getattr(module, function)():
             if not isinstance(row, dict) or len(lines) == MAX_ROWS:
-                raise ValueError(f"it yielded {row!r:.60}")
+                raise ValueError(f"it yielded {mask_secrets(repr(row)):.60}")
             lines.append(json.dumps(row))
     except BaseException as error:
         places = [f" (line {x.lineno})" for x in traceback.extract_tb(error.__traceback__) if x.filename == path]
-        cause = f"after {len(lines):,} rows, {type(error).__name__}: {first_line(error)}{''.join(places[-1:])}"
+        first_line = mask_secrets(str(error)).strip().partition("\n")[0]
+        cause = f"after {len(lines):,} rows, {type(error).__name__}: {first_line:.300}{''.join(places[-1:])}"
         Path(out).write_text(cause, errors="replace")
         sys.exit(1)
     Path(out).write_text("\n".join(lines))
