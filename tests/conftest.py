@@ -46,6 +46,11 @@ def forget_the_launched_script():
         launch.callers.clear()
 
 
+@pytest.fixture(autouse=True)
+def retry_scores_without_a_pause(monkeypatch):
+    monkeypatch.setattr("plain_rlvr.rewards.pool.RETRY_PAUSE", 0)
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """A folder with the tiny task of `tiny.write_task`."""

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -93,6 +94,59 @@ def test_a_hang_or_a_death_costs_only_its_own_response(reward_file):
     assert [result.score for result in results] == [0, 1] * 4
     assert "exit status 3" in results[2].error
     assert "signal 9" in results[4].error
+
+
+BUSY = """
+    import itertools, os
+    calls = itertools.count(1)
+
+    def score(response, answer):
+        if next(calls) % 4 == 0:
+            {}
+        return float(response)
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "workers", "count"), [("raise OSError", 1, 200), ("raise OSError", 3, 200), ("os._exit(1)", 1, 8)]
+)
+def test_a_score_that_fails_on_every_fourth_call_scores_every_response(reward_file, failure, workers, count):
+    scores = [index / count for index in range(count)]
+    with Pool(reward_file(BUSY.format(failure)), workers=workers) as pool:
+        assert run(pool, *map(str, scores)) == [Result(score, "ok", None) for score in scores]
+
+
+@pytest.mark.parametrize(
+    ("failure", "retries", "tries"),
+    [("1 / 0", True, 3), ("1 / 0", False, 1), ("result = 7", True, 1), ("with untimed(0.01): time.sleep(9)", True, 1)],
+)
+def test_only_an_error_is_tried_twice_more(pool, tmp_path, failure, retries, tries):
+    response = f"os.write(os.open(answer, os.O_CREAT | os.O_WRONLY | os.O_APPEND), b'x')\n{failure}"
+    (result,) = pool.score([response], [str(tmp_path / "tries")], retries=retries)
+    assert result.score == 0 and result.error and (tmp_path / "tries").read_text() == "x" * tries
+
+
+def test_all_retries_share_one_pause_which_an_interrupt_ends(reward_file, monkeypatch):
+    interrupted = threading.Event()
+    with Pool(reward_file(), workers=1, cancelled=interrupted) as pool:
+        monkeypatch.setattr("plain_rlvr.rewards.pool.RETRY_PAUSE", 0.5)
+        began = time.time()
+        assert statuses(run(pool, *[f"assert time.time() > {began + 0.5}"] * 40)) == ["ok"] * 40
+        monkeypatch.setattr("plain_rlvr.rewards.pool.RETRY_PAUSE", 600)
+        threading.Timer(0.2, interrupted.set).start()
+        assert statuses(run(pool, "1 / 0")) == ["error"] and time.time() < began + 15
+
+
+def test_long_extracts_are_cut_and_stay_different(reward_file):
+    source = "score = lambda response, answer: 1\nextract = lambda response: 'x' * 5_000_000 + response + 'x' * 9999"
+    with Pool(reward_file(source), workers=1) as pool:
+        first, second, third = (result.extracted for result in run(pool, "a", "b", "a"))
+    assert first == third != second and len(first) < 2100
+
+
+def test_only_a_reward_that_uses_the_sandbox_has_seconds_per_test(pool, reward_file):
+    with Pool(reward_file("import verify_code\nscore = verify_code.score"), workers=1) as code:
+        assert (code.code_seconds, pool.code_seconds) == (6, None)
 
 
 def test_the_clock_leaves_out_queueing_and_pauses_for_untimed_work_which_has_its_own_limit(reward_file, monkeypatch):

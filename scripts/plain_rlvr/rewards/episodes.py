@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib
+import math
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-from plain_rlvr.rewards.values import Reward, as_text, read_reply, read_reward
+from plain_rlvr.console import mask_secrets
+from plain_rlvr.rewards.values import Reward, as_text, quoted, read_reply, read_reward, shortened
 from plain_rlvr.rewards.worker import RewardError, untimed
 
 Message = dict[str, Any]
@@ -25,6 +27,7 @@ class Question:
     episode: int | None = None  # a number for the response, if the file's `Env` answers it
     seed: int = 0
     history: Sequence[tuple[list[Message], Reward | None]] = ()  # each earlier turn with its reply, and its reward
+    max_characters: float = math.inf  # a longer answer cannot fit into the response
 
 
 @dataclass(frozen=True)
@@ -34,18 +37,20 @@ class Answer:
     messages: list[Message]
     reward: Reward | None = None
     tool_errors: list[str] = field(default_factory=list)  # one for each call, and empty where the call worked
+    is_too_long: bool = False  # then its messages stay in the worker
 
 
 def tool_answer(name: str | None, output: str = "", error: str = "") -> Answer:
     """A template may show the tool's name as it is, so give none that the model made up."""
-    message = {"role": "tool", "content": f"Error: {error}" if error else output}
-    return Answer([message | {"name": name} if name else message], tool_errors=[error])
+    message = {"role": "tool", "content": mask_secrets(f"Error: {error}" if error else output)}
+    return Answer([message | {"name": name} if name else message], tool_errors=[shortened(error)])
 
 
 def joined(answers: Sequence[Answer]) -> Answer:
     """The answers to several tool calls, as one."""
     messages = [message for answer in answers for message in answer.messages]
-    return Answer(messages, tool_errors=[error for answer in answers for error in answer.tool_errors])
+    errors = [error for answer in answers for error in answer.tool_errors]
+    return Answer(messages, tool_errors=errors, is_too_long=any(answer.is_too_long for answer in answers))
 
 
 class Episodes:
@@ -60,11 +65,14 @@ class Episodes:
 
     def answer(self, question: Question, timeout: float) -> Answer:
         if question.episode is None:
-            return self._answer(_Reply(self._module, question), question.messages[-1], question.offered)
-        with self._own_generators(question.episode, question.seed):
-            if question.episode not in self._envs:
-                self._build(question.episode, question, timeout)
-            return self._answer(self._envs[question.episode], question.messages[-1], question.offered)
+            answer = self._answer(_Reply(self._module, question), question.messages[-1], question.offered)
+        else:
+            with self._own_generators(question.episode, question.seed):
+                if question.episode not in self._envs:
+                    self._build(question.episode, question, timeout)
+                answer = self._answer(self._envs[question.episode], question.messages[-1], question.offered)
+        length = sum(len(message["content"].strip()) for message in answer.messages)  # a template may strip them
+        return replace(answer, messages=[], is_too_long=True) if length > question.max_characters else answer
 
     def close(self, episode: int) -> None:
         env = self._envs.pop(episode, None)
@@ -77,7 +85,7 @@ class Episodes:
             try:
                 self.close(episode)
             except Exception as error:  # the pool has hung up, and the others still need closing
-                print(f"warning: Env.close failed with {error!r}", file=sys.stderr)
+                print(f"warning: Env.close failed with {mask_secrets(repr(error))}", file=sys.stderr)
 
     def _build(self, episode: int, question: Question, timeout: float) -> None:
         """Make the `Env`, and replay any turns that another one has answered. Each has a time limit of its own."""
@@ -88,7 +96,7 @@ class Episodes:
                 again = self._answer(env, turn, question.offered)
             if (again.messages, again.reward and again.reward["score"]) != (reply, reward and reward["score"]):
                 raise RewardError(
-                    f"a rebuilt Env answered the turn {turn['content']!r:.80} otherwise than before; "
+                    f"a rebuilt Env answered the turn {quoted(turn['content'])} otherwise than before; "
                     "let nothing but its row, its seed and the model's turns decide what it does"
                 )
 
@@ -100,7 +108,7 @@ class Episodes:
             return joined([_call(tools, **call["function"]) for call in calls])
         outcome = env.step(turn["content"])
         if not isinstance(outcome, tuple | list) or len(outcome) != 3:
-            raise RewardError(f"Env.step returned {outcome!r:.80}; return (reply, reward, done)")
+            raise RewardError(f"Env.step returned {quoted(outcome)}; return (reply, reward, done)")
         reply, reward, done = outcome
         return Answer([] if done else read_reply(reply), read_reward(reward, is_a_part=True))
 

@@ -30,6 +30,7 @@ BUILT_IN = {
     "code": COMMANDS / "verify_code.py",
     "last-number": COMMANDS / "verify_last_number.py",
 }
+RETRY_PAUSE = 3.0  # seconds
 _LOAD_TIMEOUT = 300.0  # Imports from a busy network file system can take minutes.
 _CLOSE_TIMEOUT = 10.0  # for the `Env`s that an interrupt has left open
 _MAX_DEFAULT_WORKERS = 32
@@ -46,6 +47,7 @@ class Job:
     request: tuple[str, tuple]
     timeout: float
     reply: Any = _CANCELLED
+    retries: int = 0  # how often its worker tries again at once
 
 
 class Pool:
@@ -91,6 +93,7 @@ class Pool:
             self.ignores_env: bool = features["ignores_env"]
             self.has_score: bool = features["has_score"]
             self.stop: list[str] | None = features["stop"]
+            self.code_seconds: float | None = features["code_seconds"]
             self._extras: list[str] = features["extras"]
             self.takes_row = "row" in self._extras
             self.workers: int = workers or features["workers"] or _default_workers()
@@ -110,15 +113,27 @@ class Pool:
         prompts: Sequence[str | None] | None = None,
         messages: Sequence[list[dict[str, Any]]] | None = None,
         earned: Sequence[list[Reward] | None] | None = None,
+        retries: bool = True,
     ) -> list[Result]:
-        """Score each response against its answer, and add what it `earned` from an `Env`. The order is kept."""
+        """Score each response against its answer, and add what it `earned` from an `Env`. The order is kept.
+
+        With `retries`, a response on which the reward raised or died is tried twice more, after one pause for all.
+        """
         nothing = [None] * len(responses)
         offered: dict[str, Sequence[Any]] = {"row": rows or [{}] * len(responses)}
         offered |= {"prompt": prompts or nothing, "messages": messages or nothing}
         extras = [{name: offered[name][index] for name in self._extras} for index in range(len(responses))]
-        replies = self._map(
-            "score", list(zip(responses, answers, extras, earned or nothing, strict=True)), self.timeout
-        )
+        calls = zip(responses, answers, extras, earned or nothing, strict=True)
+        jobs = [Job(("score", arguments), self.timeout) for arguments in calls]
+        self.wait([self._submit(job) for job in jobs])
+        failed = [job for job in jobs if retries and _can_retry(job.reply)]
+        if failed and not self._cancelled.wait(RETRY_PAUSE):
+            # The third try follows the second at once. In a round of its own, a judge that refuses every fourth call
+            # would refuse a quarter of the responses again.
+            for job in failed:
+                job.reply, job.retries = _CANCELLED, 1
+            self.wait([self._submit(job) for job in failed])
+        replies = [job.reply for job in jobs]
         return [
             Result(0.0, reply.status, None, reply.cause) if isinstance(reply, Failure) else reply for reply in replies
         ]
@@ -215,21 +230,24 @@ class Pool:
                 self._running[place] = _Worker(self._path, self._function, self._files)
             queue, worker = self._queues[place] or self._queues[None], self._running.get(place)
             if queue and worker and worker.idle and worker.send(queue[0]):
-                queue.popleft()
-                worker.serves_envs |= queue is self._queues[place]
+                method, _ = queue.popleft().request
+                worker.serves_envs |= queue is self._queues[place] and method != "score"
 
     def _collect(self, most_seconds: float) -> None:
         """Wait for the next reply or deadline, file every reply that has come, and drop the workers that ended."""
-        working = [worker for worker in self._running.values() if not worker.idle and not worker.stopped]
-        patience = min((worker.seconds_left() for worker in working), default=0.0)
-        ready = wait([worker.connection for worker in working], min(patience, most_seconds))
-        for worker in working:
+        working = {place: worker for place, worker in self._running.items() if not worker.idle and not worker.stopped}
+        patience = min((worker.seconds_left() for worker in working.values()), default=0.0)
+        ready = wait([worker.connection for worker in working.values()], min(patience, most_seconds))
+        for place, worker in working.items():
             if worker.connection not in ready and worker.seconds_left() > 0:
                 continue
             job = worker.job
             reply = worker.receive()
             if job is None:
                 self._loaded(reply)
+            elif job.retries and _can_retry(reply):
+                job.retries -= 1
+                self._queues[place].appendleft(job)
             elif not isinstance(reply, Clock):
                 job.reply = reply
         self._running = {place: worker for place, worker in self._running.items() if not worker.stopped}
@@ -308,7 +326,7 @@ class _Worker:
             self.stop(grace=1.0)
             code = self._process.returncode
             how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
-            return Failure("error", f"the worker process died ({how})")
+            return Failure("error", f"the worker process died ({how})", can_retry=True)
         if isinstance(message, Clock):
             self._pause(message)
         else:
@@ -336,6 +354,10 @@ class _Worker:
         self._process.wait()
         self.connection.close()
         self._lifeline.close()
+
+
+def _can_retry(reply: Any) -> bool:
+    return isinstance(reply, Failure) and reply.can_retry
 
 
 def _locate(reward: str) -> tuple[Path, str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from plain_rlvr import COMMANDS
 from plain_rlvr.rewards.episodes import Episodes
-from plain_rlvr.rewards.values import Reward, add_up, read_reward
+from plain_rlvr.rewards.values import Reward, add_up, masked, quoted, read_reward, shortened
 from plain_rlvr.rewards.worker import Result, RewardError
 
 _DEFAULT_TIMEOUT = 30.0
@@ -49,29 +49,21 @@ class RewardFile:
 
         episodes = Episodes(self._module)
         self.answer, self.close_episode, self.close = episodes.answer, episodes.close, episodes.close_all
+        self._has_reply = callable(getattr(self._module, "reply", None))
         env = getattr(self._module, "Env", None)
         is_own = inspect.isclass(env) and env.__module__ == spec.name and hasattr(env, "step")
-        self._env = env if is_own and not self._is_a_helper(env) else None
+        self._env = env if is_own and _takes_row_and_seed(env) and not self._has_reply else None
         self._score: Any = getattr(self._module, function, None)
         self._extract = getattr(self._module, "extract", None)
         is_env_alone = self._env and self._score is None and function == "score"
         self._extras = [] if is_env_alone else self._read_signature(path.name, function)
-
-    def _is_a_helper(self, env: Any) -> bool:
-        """A file for an earlier release may have a class of that name, for the use of its `reply` or `TOOLS`."""
-        try:
-            inspect.signature(env).bind("row", "seed")
-        except (TypeError, ValueError):
-            if getattr(self._module, "TOOLS", None):
-                return True
-        return callable(getattr(self._module, "reply", None))
 
     def _read_signature(self, file: str, function: str) -> list[str]:
         """The optional arguments that the scoring function takes."""
         if not callable(self._score):
             raise RewardError(
                 f"{file} has no function {function}; define {function}(response, answer), "
-                "or in the file itself a class Env with a method step"
+                "or in the file itself a class Env(row, seed) with a method step"
             )
         if inspect.iscoroutinefunction(self._score):
             raise RewardError(f"{function} is async; make it a plain function, which may call asyncio.run")
@@ -90,27 +82,29 @@ class RewardFile:
         """Describe the optional parts of the file."""
         instruction = getattr(self._module, "INSTRUCTION", None)
         if not isinstance(instruction, str | None):
-            raise RewardError(f"INSTRUCTION is {instruction!r}; make it a string")
+            raise RewardError(f"INSTRUCTION is {quoted(instruction)}; make it a string")
         timeout = getattr(self._module, "TIMEOUT", _DEFAULT_TIMEOUT)
         if not isinstance(timeout, int | float) or not timeout > 0:
-            raise RewardError(f"TIMEOUT is {timeout!r}; make it a number of seconds above 0")
+            raise RewardError(f"TIMEOUT is {quoted(timeout)}; make it a number of seconds above 0")
         workers = getattr(self._module, "WORKERS", None)
         stop = getattr(self._module, "STOP", None) or []
         stop = [stop] if isinstance(stop, str) else stop
         is_text = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
+        sandbox = sys.modules.get("plain_rlvr.sandbox.caller")
         return {
             "workers": workers if isinstance(workers, int) and workers > 0 else None,
-            "instruction": instruction,
+            "instruction": masked(instruction),
             "timeout": float(timeout),
             "extras": self._extras,
             "has_extract": self._extract is not None,
             "checks_answers": hasattr(self._module, "check_answer"),
-            "has_reply": callable(getattr(self._module, "reply", None)),
+            "has_reply": self._has_reply,
             "has_tools": getattr(self._module, "TOOLS", None) is not None or bool(getattr(self._env, "TOOLS", None)),
             "has_env": self._env is not None,
             "ignores_env": self._env is None and hasattr(getattr(self._module, "Env", None), "step"),
             "has_score": self._score is not None,
             "stop": list(stop) if is_text else None,
+            "code_seconds": sandbox.seconds_per_test() if sandbox else None,
         }
 
     def score(self, response: str, answer: Any, extras: dict[str, Any], earned: list[Reward] | None) -> Result:
@@ -121,7 +115,7 @@ class RewardFile:
         score, correct, parts = add_up([*(earned or ()), *last])
         extracted = self._extract(response) if self._extract else None
         status = "no_answer" if self._extract and extracted is None and not correct else "ok"
-        return Result(score, status, None if extracted is None else str(extracted), "", correct, parts)
+        return Result(score, status, None if extracted is None else shortened(extracted), "", correct, parts)
 
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The JSON schemas of `TOOLS`, from their type hints and docstrings."""
@@ -129,11 +123,13 @@ class RewardFile:
 
         tools, names = getattr(self._module, "TOOLS", None) or [], getattr(self._env, "TOOLS", None) or []
         if not isinstance(tools, list | tuple) or not all(map(_is_plain_function, tools)):
-            raise RewardError(f"TOOLS is {tools!r:.80}; make it a list of plain functions, none of them async")
+            raise RewardError(f"TOOLS is {quoted(tools)}; make it a list of plain functions, none of them async")
         methods: list[Any] = [getattr(self._env, str(name), None) for name in names]
         if not all(map(_is_plain_function, methods)):
-            raise RewardError(f"Env.TOOLS is {names!r:.80}; make it a list of the names of methods, none of them async")
-        return [get_json_schema(tool) for tool in [*tools, *methods]]
+            raise RewardError(
+                f"Env.TOOLS is {quoted(names)}; make it a list of the names of methods, none of them async"
+            )
+        return [masked(get_json_schema(tool)) for tool in [*tools, *methods]]
 
     def check_answers(self, *answers: Any) -> None:
         """Raise at the first reference that the file cannot read."""
@@ -147,6 +143,14 @@ class RewardFile:
         """Raise if the file refuses to run here."""
         if hasattr(self._module, "check_setup"):
             self._module.check_setup()
+
+
+def _takes_row_and_seed(env: type) -> bool:
+    try:
+        inspect.signature(env).bind("row", "seed")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _is_plain_function(value: Any) -> bool:

@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from plain_rlvr.console import mask_secrets
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -44,6 +46,7 @@ class Failure:
 
     status: str
     cause: str
+    can_retry: bool = False  # an exception or a death may pass, unlike a broken contract or a time-out
 
 
 @dataclass(frozen=True)
@@ -141,11 +144,11 @@ def _die_with_parent(lifeline: int) -> None:
 
 def _failure(error: BaseException, path: str) -> Failure:
     """Describe an exception in one line, with the last place in the reward file that it passed through."""
-    message = " ".join(str(error).split())[:1000]
+    message = " ".join(mask_secrets(str(error)).split())[:1000]
     if isinstance(error, RewardError):
         return Failure("error", message)
     if isinstance(error, SystemExit) and isinstance(error.code, str):
-        return Failure("error", message.removeprefix("error: "))
+        return Failure("error", message.removeprefix("error: "), can_retry=True)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     place = f" ({Path(path).name}, line {lines[-1]})" if lines else ""
-    return Failure("error", f"{type(error).__name__}: {message}{place}")
+    return Failure("error", f"{type(error).__name__}: {message}{place}", can_retry=True)
