@@ -225,7 +225,7 @@ def test_memory_stays_flat_over_10_000_episodes(tmp_path):
     ("source", "flags", "message"),
     [
         (ORDERS, "--max-turns 1", "needs --max-turns above 1"),
-        ("class Env:\n    def step(self, text): ...", "", r"failed on 12 of 12 .* Env\(\) takes no arguments"),
+        ("class Env:\n    def step(self, text): ...", "", r"a class Env\(row, seed\) with a method step"),
         (f"{ORDERS}    TOOLS = ['open']", "", "make it a list of the names of methods"),
         (ORDERS.replace("0.25", "float('nan')").replace('text == "', 'text == "x'), "", "neither a finite number"),
     ],
@@ -238,13 +238,26 @@ def test_a_mistake_in_an_env_is_named(tmp_path, source, flags, message):
 
 
 @pytest.mark.parametrize("addition", ["from game import Env", ORDERS], ids=["imported", "beside reply"])
-def test_a_released_reward_file_with_a_class_named_env_keeps_its_meaning(tmp_path, capsys, addition):
+def test_an_env_that_would_be_ignored_is_refused(tmp_path, addition):
     (tmp_path / "game.py").write_text(tiny.GAME_REWARD)
     (tmp_path / "own.py").write_text(f"{tiny.DIALOGUE_REWARD}\n{addition}")
-    for out, flags in [("plain", ""), ("own", f"--reward {tmp_path}/own.py")]:
-        tiny.train("grpo", tmp_path / out, f"{tiny.DIALOGUE} --steps 1 {flags}")
-    assert tiny.log(tmp_path / "own", "digests") == tiny.log(tmp_path / "plain", "digests")
-    assert "is ignored: the file itself must define the class" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="cannot be used; define or subclass it in the file itself"):
+        tiny.train("grpo", tmp_path / "run", f"{tiny.DIALOGUE} --reward {tmp_path}/own.py")
+
+
+def test_a_reply_that_cannot_fit_stays_in_the_worker_and_keeps_its_reward(tmp_path):
+    source = ORDERS.replace("special = {", 'special = {"9": ("9" * 5_000_000, 2, False), ')
+    sizes, wait = [], Pool.wait
+
+    def measuring(pool, jobs):
+        answers = wait(pool, jobs)
+        sizes.append(len(repr(answers)))
+        return answers
+
+    with scripted(tmp_path, source) as play, mock.patch.object(Pool, "wait", measuring):
+        group = play("9", "89", "889")
+    assert [(x.truncated, x.score) for x in group] == [(True, 2), (True, 2.25), (False, 2.5)]
+    assert max(sizes) < 10_000
 
 
 # ---- With the pool alone ----

@@ -235,14 +235,13 @@ def test_another_form_stops_the_run_until_a_file_or_the_tokenizer_describes_it(t
         gemma.read(turn.removesuffix("<tool_call|>"))
 
 
-def test_a_tokenizers_own_form_gives_way_if_it_has_no_calls_or_the_chat_template_is_replaced(capsys):
+def test_a_tokenizers_own_form_gives_way_if_it_cannot_read_the_chat_templates_calls():
     qwen, turn = Family("qwen3"), f"<tool_call>{json.dumps(CALL)}</tool_call>"
     qwen.tokenizer.response_template = {"start_anchor": "a", "fields": {"content": {}}}
     assert qwen.read(turn) == [CALL]
     qwen.tokenizer.response_template = GEMMA
     assert tool_calls.reader(qwen.tokenizer, ChatFormat(qwen.tokenizer.chat_template), None)(turn, "", SCHEMAS)
-    assert capsys.readouterr().err == ""
-    assert qwen.read(turn) == [] and "cannot read its chat template's calls" in capsys.readouterr().err
+    assert qwen.read(turn) == [CALL]
 
 
 @pytest.mark.parametrize(
@@ -265,10 +264,12 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
 
 def test_a_run_finds_its_file_from_another_folder_and_notices_an_edit(in_files, files, tmp_path, monkeypatch):
     (files / "form.json").write_text(json.dumps(GEMMA))
-    tiny.train("grpo", tmp_path / "run", "--steps 1 --response-template form.json")
+    (tmp_path / "tools.py").write_text(f"{tiny.REWARD}\nTOOLS = [score]")
+    flags = f"--reward {tmp_path}/tools.py --max-turns 1 --response-template form.json"
+    tiny.train("grpo", tmp_path / "run", f"--steps 1 {flags}")
     (files / "form.json").write_text(json.dumps(GEMMA | {"start_anchor": "model"}))
     with pytest.raises(SystemExit, match="--response-template differs"):
-        tiny.train("grpo", tmp_path / "run", "--steps 2 --response-template form.json")
+        tiny.train("grpo", tmp_path / "run", f"--steps 2 {flags}")
     monkeypatch.chdir(tmp_path)
     assert Path(evaluate.sampling_settings(evaluate.Args(model="run")).response_template).samefile(files / "form.json")
 

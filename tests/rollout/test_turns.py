@@ -14,6 +14,7 @@ import transformers
 
 import common
 import evaluate
+import replay
 import tiny
 from helpers import slow_gae
 from plain_rlvr.data import prompts
@@ -121,16 +122,34 @@ def test_logs_and_evaluate_show_whole_dialogues(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "notice"),
+    ("addition", "flags", "message"),
     [
-        ("--reward dialogue.py", "are ignored, since --max-turns is 1"),
-        ("--max-turns 2", "neither TOOLS nor reply"),
-        ("--response-template dialogue.jinja", "--response-template is ignored"),
+        ("def reply(messages, row): ...", "", "to ignore them, give --max-turns 1"),
+        ("TOOLS = [score]", "", "to ignore them, give --max-turns 1"),
+        ("STOP = ['+']", "", "to ignore them, give --max-turns 1"),
+        (tiny.GAME_REWARD.replace("STOP", "UNUSED"), "", "to ignore them, give --max-turns 1"),
+        ("class Env:\n    def step(self): ...", "", "to ignore them, give --max-turns 1"),
+        ("", "--max-turns 2", "has no Env, TOOLS or reply; define one"),
+        ("STOP = [7]\ndef reply(messages, row): ...", "--max-turns 2", "STOP in .* is not a list"),
+        ("", "--response-template dialogue.jinja", "--response-template .* has no TOOLS"),
     ],
+    ids=["reply", "TOOLS", "STOP", "Env", "unusable Env", "turns", "bad STOP", "response template"],
 )
-def test_one_turn_unless_both_the_flag_and_the_file_ask_for_more(tmp_path, capsys, flags, notice):
-    assert "train/turns" not in tiny.train("grpo", tmp_path, f"{flags} --steps 1")[0]
-    assert notice in capsys.readouterr().err
+def test_what_would_be_ignored_is_refused(tmp_path, addition, flags, message):
+    (tmp_path / "own.py").write_text(f"{tiny.REWARD}\n{addition}")
+    with pytest.raises(SystemExit, match=message):
+        tiny.train("grpo", tmp_path / "run", f"--reward {tmp_path}/own.py {flags}")
+
+
+def test_one_turn_may_be_asked_for(tmp_path):
+    assert "train/turns" not in tiny.train("grpo", tmp_path, "--reward dialogue.py --max-turns 1 --steps 1")[0]
+
+
+@pytest.mark.parametrize("flags", ["--reward dialogue.py", "--max-turns 2 --response-template dialogue.jinja"])
+def test_a_stored_run_is_replayed_even_if_a_new_one_would_be_refused(tmp_path, flags):
+    with mock.patch("plain_rlvr.rollout.turns._require_nothing_ignored"):
+        tiny.train("grpo", tmp_path, flags)
+    replay.main([str(tmp_path)])
 
 
 # ---- Tools, with a scripted model ----
@@ -410,8 +429,16 @@ def test_a_stop_string_ends_the_turn_and_what_the_engine_sampled_after_it_is_dro
     assert decode(response.ids) == "<é>a</é>Done.<|im_end|>"
 
 
-def test_a_released_file_whose_tools_have_a_helper_named_env_keeps_its_meaning(chatml, tmp_path, capsys):
-    (tmp_path / "own.py").write_text(f"{TOOLS}\nclass Env:\n    def step(self, move): ...")
-    _, records, _ = play(chatml, [call("a"), "42"], f"--reward {tmp_path}/own.py")
-    assert [(row["messages"][-1]["content"], row["score"]) for row in records] == [("Done.", 0), ("42", 1)]
-    assert records[0]["messages"][2]["content"] == "a" and "own.py is ignored" in capsys.readouterr().err
+def test_tools_must_be_shown_by_the_template_or_by_the_prompts(chatml):
+    with pytest.raises(SystemExit, match=r"shows the model none of its tools \(act\); describe them"):
+        play(chatml, [call("a")], "--chat-template dialogue.jinja --system-prompt 'Be exact.'")
+    _, (record,), _ = play(chatml, [call("a")], "--chat-template dialogue.jinja --system-prompt 'Call act(how).'")
+    assert record["messages"][3]["content"] == "a"
+
+
+def test_a_huge_tool_error_truncates_the_response_and_is_stored_cut(chatml, tmp_path):
+    (tmp_path / "own.py").write_text(TOOLS.replace('"no such thing"', '"x" * times'))
+    turns = [call("raise", times=20_000_000), call("a") + call("b", times=20_000_000)]
+    group, _, _ = play(chatml, turns, f"--reward {tmp_path}/own.py")
+    assert all(response.truncated and not response.replies for response in group)
+    assert group[0].tool_errors[0].startswith("ValueError: xxx") and len(group[0].tool_errors[0]) < 2100

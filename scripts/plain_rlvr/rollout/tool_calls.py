@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from plain_rlvr.console import printable, require, warn
+from plain_rlvr.console import printable, require
 from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.data.templates import read_template
@@ -34,9 +34,6 @@ def reader(tokenizer: Any, chat: ChatFormat, file: str | None) -> Callable[[str,
         with contextlib.suppress(ValueError):
             if [call["function"] for call in parse(form, turn, before, schemas)] == [_SAMPLE]:
                 return functools.partial(parse, form)
-        if form is own and chat.template == "auto":  # the model's makers wrote both, so neither is overruled
-            warn("the tokenizer's response_template cannot read its chat template's calls; see --response-template")
-            return functools.partial(parse, form)
     problem = f"--response-template {file} does not read" if file else "no built-in form reads"
     advice = "correct it" if file else "describe it in a file, and name that with --response-template"
     raise SystemExit(printable(f"error: {problem} this tool call of the chat template: {turn[-400:]!r}; {advice}"))

@@ -1,13 +1,14 @@
 """A response's turns as text, and the replies between them. Sampled ids are never decoded and encoded again."""
 
 import bisect
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import require
 from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import ChatFormat, Problem, as_messages
 from plain_rlvr.rewards.episodes import Answer, Question, joined, tool_answer
@@ -31,10 +32,32 @@ class Turns:
         self._checked_roles: set[str] = set()
         self.has_env = reward.has_env and args.max_turns > 1
         self.stop_strings = (reward.stop or []) if args.max_turns > 1 else []
-        self.limit, self.tools = self._read_reward_file()
+        can_answer = reward.has_env or reward.has_reply or reward.has_tools
+        self.limit = args.max_turns if can_answer else 1
+        self.tools = reward.tool_schemas() if reward.has_tools and self.limit > 1 else None
+        self._is_live = isinstance(reward, Pool)  # a replay has only a description of the reward, and refuses no run
+        if self._is_live:
+            _require_nothing_ignored(args, reward, can_answer)
+        if self._is_live and self.tools:
+            self._read_calls = tool_calls.reader(tokenizer, chat, args.response_template)
+        if self.limit > 1:
+            self._check_role("tool" if self.tools else "user")
         self._episodes: dict[Response, int] = {}
         self._numbers = itertools.count()
         self._closing: list[Job] = []
+
+    def require_tools_shown(self, problems: Sequence[Problem]) -> None:
+        """Refuse prompts that name none of their tools, as when the chat template drops them. It checks about 100."""
+        if not (self._is_live and self.tools):
+            return
+        for index in range(0, len(problems), len(problems) // 100 + 1):
+            problem = problems[index]
+            names, prompt = _tool_names(problem.tools or self.tools), prompts.render(problem, self._tokenizer)
+            require(
+                any(re.search(rf"\b{re.escape(name)}\b", prompt) for name in names),
+                f"the prompt for {problem.question[:60]!r} shows the model none of its tools ({', '.join(names)}); "
+                "describe them by name in --system-prompt or in the data, or give a --chat-template that shows tools",
+            )
 
     def last(self, response: Response) -> str:
         """The model's newest turn as the reward sees it: with its prefix, and no special token but thinking tags."""
@@ -113,14 +136,19 @@ class Turns:
         replies, self._closing = self._reward.wait(self._closing), []
         return [reply.cause for reply in replies if isinstance(reply, Failure)]
 
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        """Bound the characters that one token covers. The floor allows for those that a tokenizer drops or merges."""
+        return max(100, *map(len, self._tokenizer.get_vocab()))
+
     def _has_stop(self, ids: list[int]) -> bool:
         text = self._tokenizer.decode(ids)
         return any(stop in text for stop in self.stop_strings)
 
     def _question(self, response: Response) -> Question:
-        schemas = response.problem.tools
-        offered = [schema.get("function", schema).get("name") for schema in schemas] if schemas else None
-        question = Question(self.messages(response), response.problem.row, offered)
+        offered = _tool_names(response.problem.tools) if response.problem.tools else None
+        max_characters = (response.limit - response.length_with_replies + 1) * self._longest_token
+        question = Question(self.messages(response), response.problem.row, offered, max_characters=max_characters)
         if not self.has_env:
             return question
         if response not in self._episodes:
@@ -133,6 +161,8 @@ class Turns:
         if isinstance(answer, Failure):
             return {"failure": vars(answer)}
         reply: dict[str, Any] = {"tool_errors": answer.tool_errors, "earned": [answer.reward] if self.has_env else []}
+        if answer.is_too_long and response.turns < self.limit:
+            return reply | {"truncated": True}
         if not answer.messages or response.turns == self.limit:
             return reply
         for message in answer.messages:
@@ -158,34 +188,35 @@ class Turns:
                 f"the chat template leaves out a {role} message after the model's turn; change --chat-template",
             )
 
-    def _read_reward_file(self) -> tuple[int, list[dict[str, Any]] | None]:
-        """The most turns that a response can have, and the tools' schemas."""
-        reward, turns = self._args.reward, self._args.max_turns
-        can_answer = self._reward.has_env or self._reward.has_reply or self._reward.has_tools
-        require(self._reward.has_score or turns > 1, f"the Env of --reward {reward} needs --max-turns above 1")
-        if (can_answer or self._reward.stop) and turns == 1:
-            warn(f"Env, TOOLS, reply and STOP in --reward {reward} are ignored, since --max-turns is 1")
-        if turns > 1 and self._reward.ignores_env:
-            warn(
-                f"the Env of --reward {reward} is ignored: the file itself must define the class, "
-                "as Env(row, seed), and have no reply"
-            )
-        if turns > 1 and self._reward.stop is None:
-            warn(f"STOP in --reward {reward} is ignored, since it is not a list of strings")
-        if self._args.response_template and not self._reward.has_tools:
-            warn(f"--response-template is ignored, since --reward {reward} has no TOOLS")
-        if turns > 1 and not can_answer:
-            warn(f"--reward {reward} has no Env, and neither TOOLS nor reply, so every response has one turn")
-        if turns == 1 or not can_answer:
-            return 1, None
-        tools = self._reward.tool_schemas() if self._reward.has_tools else None
-        if tools:
-            self._read_calls = tool_calls.reader(self._tokenizer, self._chat, self._args.response_template)
-        self._check_role("tool" if tools else "user")
-        rendered = {prompts.render(Problem("?", None, {}, self._chat, x), self._tokenizer) for x in (tools, None)}
-        if tools and len(rendered) == 1:
-            warn("the chat template does not show TOOLS to the model, so the prompts have to describe them")
-        return turns, tools
+
+def _require_nothing_ignored(args: Args, reward: Pool, can_answer: bool) -> None:
+    """Refuse a run that would leave out a part of the reward file or a flag, such as `TOOLS` without --max-turns."""
+    file, turns = f"--reward {args.reward}", args.max_turns
+    require(
+        reward.has_tools or not args.response_template,
+        f"--response-template reads tool calls, but {file} has no TOOLS; define them, or leave the flag out",
+    )
+    if turns == 1:
+        require(reward.has_score, f"the Env of {file} needs --max-turns above 1")
+        require(
+            args.is_given("max_turns") or not (can_answer or reward.ignores_env or reward.stop != []),
+            f"{file} has Env, TOOLS, reply or STOP, which need --max-turns above 1; to ignore them, give --max-turns 1",
+        )
+        return
+    require(
+        not reward.ignores_env,
+        f"the Env of {file} cannot be used; define or subclass it in the file itself, as Env(row, seed), and have no "
+        "reply. If the class is only a helper, rename it",
+    )
+    require(reward.stop is not None, f"STOP in {file} is not a list of non-empty strings; make it one, or rename it")
+    require(
+        can_answer or reward.stop,
+        f"--max-turns is {turns}, but {file} has no Env, TOOLS or reply; define one, or give --max-turns 1",
+    )
+
+
+def _tool_names(schemas: Sequence[dict[str, Any]]) -> list[str]:
+    return [str(schema.get("function", schema).get("name")) for schema in schemas]
 
 
 def _with_errors(calls: Sequence[dict[str, Any]], answers: Sequence[Answer | Failure]) -> Answer:
