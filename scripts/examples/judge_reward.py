@@ -51,7 +51,7 @@ def _ask(case: str) -> str:
         timeout=45,
     )
     if reply.status != 200:
-        raise ConnectionError(f"the judge answered with status {reply.status}: {reply.data[:200]!r}")
+        raise ConnectionError(f"the judge answered with status {reply.status}: {reply.data!r}")
     choice = reply.json()["choices"][0]
     if choice.get("finish_reason") in ("length", "content_filter"):  # a YES in unfinished reasoning is no verdict
         raise ValueError(f"the judge's reply was truncated (finish_reason is {choice['finish_reason']})")

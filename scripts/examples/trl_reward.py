@@ -20,6 +20,8 @@ def brevity(completions: list[Any], **kwargs: Any) -> list[float]:
 
 FUNCTIONS: list[Callable[..., Any]] = [accuracy, brevity]
 """Their sum is the score, and the first says whether a response is right."""
+RESCALE = True
+"""Turn a lone function's −1 and +1 into 0 and 1, which dapo.py turns back. A sum keeps the weights of its parts."""
 
 
 def score(response: str, answer: str, row: dict[str, Any], messages: list[Any], prompt: str = "") -> dict[str, float]:
@@ -28,7 +30,12 @@ def score(response: str, answer: str, row: dict[str, Any], messages: list[Any], 
     start = first_turn(row, messages, prompt)
     batch = columns | {"prompts": [messages[:start]], "completions": [messages[start:]]}
     parts = {function.__name__: function(**batch)[0] or 0.0 for function in FUNCTIONS}
-    return parts | {"score": sum(parts.values()), "correct": parts[FUNCTIONS[0].__name__] >= 1}
+    total = sum(parts.values())
+    if RESCALE and len(FUNCTIONS) == 1 and total < 0:
+        if total != -1:  # it would rank below a −1 that has become 0
+            raise ValueError(f"the function gave {total}; to keep negative scores, set RESCALE = False")
+        total = 0.0
+    return parts | {"score": total, "correct": parts[FUNCTIONS[0].__name__] >= 1}
 
 
 def first_turn(row: dict[str, Any], messages: list[Any], question: str) -> int:

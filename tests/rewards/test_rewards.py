@@ -118,6 +118,25 @@ def test_examples(example, responses, scores, correct):
     assert [result.correct for result in results] == correct and {result.error for result in results} == {""}
 
 
+@pytest.mark.parametrize("form", ["number", "dict", "trl"])
+def test_the_adapters_give_0_and_1_for_a_scorer_of_minus_1_and_1(form):
+    def adapted(given, rescale=True):
+        score = runpy.run_path(str(EXAMPLES / f"{'trl' if form == 'trl' else 'verl'}_reward.py"))["score"]
+        score.__globals__["RESCALE"] = rescale
+        if form == "trl":
+            score.__globals__["FUNCTIONS"] = [lambda **_: [given]]
+            return score("", "7", {}, [{"role": "assistant", "content": ""}])
+        result = given if form == "number" else {"score": given, "acc": given == 1, "pred": "7"}
+        score.__globals__["compute_score"] = lambda **_: result
+        return score("", "7", {})
+
+    results = [adapted(given) for given in (-1.0, 1.0, 0, 0.1)]
+    assert [(x["score"], x["correct"]) for x in results] == [(0, 0), (1, 1), (0, 0), (0.1, 0)]
+    with pytest.raises(ValueError, match="set RESCALE = False"):
+        adapted(-0.5)
+    assert [adapted(given, rescale=False)["score"] for given in (-1, -0.5)] == [-1, -0.5]
+
+
 @contextlib.contextmanager
 def mock_judge(monkeypatch, answer):
     """Serve `answer(case)`, which gives an HTTP status, the reply's text and its finish reason."""
