@@ -145,7 +145,7 @@ class RewardFile:
             self._module.check_setup()
 
 
-def _takes_row_and_seed(env: type) -> bool:
+def _takes_row_and_seed(env: Any) -> bool:
     try:
         inspect.signature(env).bind("row", "seed")
     except (TypeError, ValueError):
