@@ -1,4 +1,4 @@
-"""Which rows are distinct problems depends on what the reward sees, and a run keeps the problems it began with."""
+"""Which rows are distinct problems depends on what the reward sees."""
 
 import json
 import shutil
@@ -41,19 +41,21 @@ def task(folder, flags):
 
 @pytest.mark.parametrize(
     ("reward", "flags", "kept"),
-    [(WITH_ROW, "", [0, 1, 2]), (WITH_REPLY, TURNS, [0, 1, 2]), (WITH_REPLY, "", [0]), (PLAIN, "", [0])],
+    [(WITH_ROW, "", [0, 1, 2]), (WITH_REPLY, TURNS, [0, 1, 2]), (WITH_REPLY, "--max-turns 1", [0]), (PLAIN, "", [0])],
     ids=["score", "reply", "ignored reply", "neither"],
 )
 def test_rows_are_distinct_where_the_reward_sees_them(tmp_path, capsys, reward, flags, kept):
     train = write(tmp_path / "a.jsonl", [*secrets(0, 1, 2), {"secret": 1, "question": "1="}])
     held_out = write(tmp_path / "b.jsonl", secrets(7, 8, 2))
     flags += f" --data {train} --eval-data {held_out} --eval-every 1 --answer-key none {reward_flag(tmp_path, reward)}"
-    made = task(tmp_path, flags)
+    made = task(tmp_path, f"{flags} --keep-overlap")
     assert [problem.row["secret"] for problem in made.train.problems] == kept
     assert len(made.evaluation["b"]) == len(kept)
     printed = capsys.readouterr()
-    assert "1 evaluation problems of b also occur" in printed.err
+    assert "1 training problems also occur in b" in printed.out
     assert ("the reward can see, kept: 2" if len(kept) > 1 else "repeats may differ in other columns") in printed.out
+    if len(kept) > 1:
+        assert [problem.row["secret"] for problem in task(tmp_path, flags).train.problems] == [0, 1]
 
 
 def test_prepare_keeps_distinct_rows_if_asked(tmp_path):

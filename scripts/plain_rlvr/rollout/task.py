@@ -146,6 +146,7 @@ class Task:
         options |= {"distinct_rows": self._sees_row, "converts_tests": self._converts_tests}
         loaded = problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
         say(loaded.report)
+        self.turns.require_tools_shown(loaded.problems)
         return loaded
 
     def _longest_prompt_of(self, name: str) -> int:

@@ -66,7 +66,6 @@ class ReplayRun(Setup):
         self._launch = self.replay.span.launches[-1]
         own, critic_ranks = copy.copy(args), 0 if self.replay.reference else critic_ranks
         vars(own).update(self._machine_settings(), eval_every=0, keep_best=False, out=str(self.replay.recorded.path))
-        own.keep_overlap, own.defaults = self._launch["settings"].get("keep_overlap", False), {}  # all were accepted
         super().__init__(own, reference, critic, critic_ranks, moving_reference)
         # The script keeps the settings that it ran with, but whatever it writes itself must not reach the run.
         args.max_prompt_tokens, args.out = own.max_prompt_tokens, str(self.replay.scratch)
