@@ -29,7 +29,7 @@ def score(response: str, answer: Any, prompt: str | None = None) -> float:
     if _verifier(answer) is verify_math:
         return verify_math.score(response, answer, prompt)
     # Each test has its own time limit, and together they may take longer than a math answer should.
-    with untimed():
+    with untimed(verify_code.TIMEOUT):
         return verify_code.score(response, answer)
 
 

@@ -18,6 +18,11 @@ SHARED = ROOT.parent / "shared"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
 
+@pytest.fixture
+def one_second(monkeypatch):
+    monkeypatch.setenv("PLAIN_RLVR_CODE_SECONDS", "1")
+
+
 def fenced(program):
     return f"```python\n{program}\n```"
 
@@ -100,6 +105,55 @@ def test_calls(program, inputs, outputs, expected):
     assert score(program, json.dumps({"inputs": inputs, "outputs": outputs, "fn_name": "f"})) == expected
 
 
+def test_model_labelled_leetcode_solutions():
+    rows = map(json.loads, (ROOT / "tests/fixtures/faults/code.jsonl").read_text().splitlines())
+    assert [row for row in rows if verify_code.score(row["response"], row["answer"]) != row["expected"]] == []
+
+
+SOLUTION = """
+from __future__ import annotations
+
+class Solution:
+    @cache
+    def depth(self, n):
+        return n and 1 + self.depth(n - 1)
+
+    def f(self, a):
+        heapify(a)
+        assert heappop(a) < inf and pow(2, 10, 7) == 2 and type(pow(2, 2)) is int and prod(accumulate([1, 1])) == 2
+        assert bisect.bisect_left([1], 1) == bisect_left([1], 1) and Counter is collections.Counter
+        return self.depth(30_000) + ListNode(gcd(4, 6)).val
+
+if __name__ == "__main__":
+    print(Solution().f([1]))
+"""
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"inputs": [""], "outputs": ["30002"]},
+        {"inputs": [[[1]]], "outputs": [30002], "fn_name": "f"},
+        {"asserts": ["assert Solution().f([1]) == 30002 < inf"], "setup": "def g(a: List[Optional[TreeNode]]): pass"},
+        {"test": "def check(kind): assert kind().f([TreeNode(1).val]) == 30002", "entry_point": "Solution"},
+        {"test": "from solution import Solution\ndef test_f(): assert Solution().f([1]) == 30002"},
+    ],
+)
+def test_a_class_solution_gets_leetcodes_names_in_every_form(answer):
+    assert score(SOLUTION, answer) == 1
+
+
+def test_the_class_solution_may_be_in_the_prompt():
+    setup = "class Solution:\n    def f(self, a: List[int]):\n        'Find the greatest common divisor.'"
+    answer = {"test": "def check(kind): assert kind().f([4, 6]) == 2", "entry_point": "Solution", "setup": setup}
+    assert score("        return gcd(*a)", answer) == 1
+
+
+@pytest.mark.parametrize("answer", [["assert gcd(4, 6) == 2"], {"inputs": [[4, 6]], "outputs": [2], "fn_name": "gcd"}])
+def test_leetcodes_names_solve_nothing_by_themselves(answer):
+    assert score("class Solution: pass", answer) == 0
+
+
 def test_model_labelled_faults():
     rows = map(json.loads, (ROOT / "tests/fixtures/faults/code_pairs.jsonl").read_text().splitlines())
     assert [row for row in rows if verify_code.score(row["response"], row["answer"]) != row["correct"]] == []
@@ -141,7 +195,7 @@ def test_returned_floats_and_numpy_values(wanted, returned, expected):
     assert score(program, {"inputs": [[]], "outputs": [wanted], "fn_name": "f"}) == expected
 
 
-def test_a_thread_may_do_the_work_or_be_left_running():
+def test_a_thread_may_do_the_work_or_be_left_running(one_second):
     cases = [
         ("time.sleep(600)", "print(1); exit()", {"inputs": [""], "outputs": ["1"]}, 1),
         ("while True: pass", "print(1)", {"inputs": [""], "outputs": ["1"]}, 1),
@@ -183,6 +237,7 @@ def test_values_keep_their_type_across_the_bridge():
         ("def f(xs): xs.sort()", "xs = [2, 1]; f(xs); assert xs == [1, 2]"),
         ("def f(g, x): return g(x)", "assert f(lambda x: x + 1, x=1) == 2"),
         ("def f(): return int('x')", "try:\n    f()\nexcept ValueError:\n    pass\nelse:\n    assert False"),
+        ("def f(): return {}[0]", "try:\n    f()\nexcept KeyError as error:\n    assert type(error) is KeyError"),
         ("def sum(a, b): return a + b", "assert sum(1, 2) == 3"),
         ("def f(): return 0.1 + 0.2", "assert math.isclose(f(), 0.3)"),
         ("def f(): return 1", "try:\n    import scipy\nexcept ImportError:\n    assert f() == 1"),
@@ -191,6 +246,100 @@ def test_values_keep_their_type_across_the_bridge():
 )
 def test_right_programs_pass_asserts(program, test):
     assert score(program, {"asserts": [test]}) == 1
+
+
+CLASSES = """
+import collections, dataclasses, enum
+
+@dataclasses.dataclass(frozen=True, order=True)
+class P:
+    x: int
+    def __add__(self, other): return P(self.x + other.x)
+    def __mul__(self, factor): return P(self.x * factor)
+    def __neg__(self): return P(-self.x)
+    def __contains__(self, other): return other.x <= self.x
+    __rmul__ = __mul__
+
+class Q(P): pass
+class Level(enum.IntEnum):
+    LOW = 1
+Pair = collections.namedtuple("Pair", "a b")
+
+def make(x): return P(x)
+def same(value): return value
+def double(values): values *= 2
+def smallest(values): return min(set(values))
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "assert make(1) == P(1) != P(2) and [make(1)] == [P(1)] and make(1) != 1",
+        "assert make(1) == P(2)",
+        "assert make(1) != P(1)",
+        "assert sorted([make(2), make(1)]) == [P(1), P(2)] and make(1) <= P(1)",
+        "assert make(1) > P(2)",
+        "assert same({make(1): 2}) == {P(1): 2} and len({make(1), P(1)}) == 1",
+        "assert make(1) + P(2) == 3 * P(1) == -P(-1) * 3",
+        "assert P(1) in make(2) and P(3) not in make(2)",
+        "assert isinstance(Q(1), P) and isinstance(make(1), (int, P)) and issubclass(Q, P)",
+        "assert isinstance(make(1), Q) or isinstance(1, P) or isinstance(make(1), int)",
+        "pair = same(Pair(1, 2))\nassert isinstance(pair, Pair) and pair.b == 2 and pair == (1, 2)",
+        "assert same(Level(1)) is Level.LOW and Level.LOW.name == 'LOW' and Level.LOW == 1",
+        "@dataclasses.dataclass(frozen=True, order=True)\nclass R: x: int\nassert smallest([R(2), R(1)]) == R(1)",
+        "queue = collections.deque([1]); double(values=queue); assert list(queue) == [1, 1]",
+        "a = np.eye(2); rows = [a]; double(a); double(rows); assert a.trace() == 4 and len(rows) == 2",
+        "a = np.ones(2); double(a); assert np.array_equal(a, [1, 1])",
+        "assert same(np.array([1, 2])) == [1, 2]",
+        "for a in [np.eye(2, 3, dtype='f4').T, np.array(1j), np.array([np.nan]), np.array(['a', 'bc']), np.array([]),\n"
+        "          np.array([[1], None], object), np.zeros(2, 'i4,f8'), np.array(['2020-02-29'], 'M8[D]')]:\n"
+        "    assert repr(same(a)) == repr(a)",
+    ],
+)
+def test_objects_and_arrays_behave_as_in_one_process(test):
+    test = f"import numpy as np\n{test}"
+    try:
+        exec(compile(f"{CLASSES}\n{test}", "both.py", "exec"), {"__name__": __name__})
+        expected = 1
+    except (AssertionError, ValueError):
+        expected = 0
+    assert score(CLASSES, [test]) == expected
+
+
+def test_an_empty_array_reaches_the_program_with_its_shape():
+    assert score("def f(a): return a.shape", ["assert f(np.zeros((0, 3))) == (0, 3)"]) == 1
+
+
+@pytest.mark.parametrize(
+    "returned",
+    ["A()", "np.array([A()])", "np.zeros(1).view(B)", "np.empty((0, 1))", "np.full(1, np.inf, 'f2')", "C()"],
+)
+def test_an_agreeable_object_or_array_matches_no_plain_value(returned):
+    program = f"""import numpy as np
+class Agreeable:
+    __eq__ = __lt__ = __le__ = __contains__ = lambda *_: True
+    __sub__ = __rsub__ = __abs__ = lambda *_: 0
+    __mul__ = __hash__ = lambda *_: 10**6
+class A(Agreeable): pass
+class B(Agreeable, np.ndarray): pass
+class C(Agreeable, int): pass
+def f(): return {returned}"""
+    test = """
+for check in [
+    lambda: f() == 10**6,
+    lambda: {f()} == {10**6},
+    lambda: f() * f() == 10**6,
+    lambda: abs(f() - 10**6) < 1,
+    lambda: np.allclose(f(), [10**6, 10**7]),
+    lambda: (f() == np.array([10**6, 10**7])).all(),
+    lambda: f() == pytest.approx(10**6),
+]:
+    with contextlib.suppress(Exception):
+        if check():
+            raise SystemExit
+"""
+    assert score(program, [test]) == 1
 
 
 def test_setup_can_use_the_programs_classes():
@@ -321,8 +470,41 @@ def test_a_failure_after_ten_tests_counts():
     assert score("def f(n): return n % 11", answer) == 11 / 12
 
 
+def test_the_time_limit_is_read_when_it_is_needed(monkeypatch):
+    monkeypatch.delenv("PLAIN_RLVR_CODE_SECONDS", raising=False)
+    program = "import resource\ndef f(): return resource.getrlimit(resource.RLIMIT_CPU)[0]"
+    assert score(program, ["assert f() == 6"]) == 1
+    monkeypatch.setenv("PLAIN_RLVR_CODE_SECONDS", "2")
+    assert score(program, ["assert f() == 2"]) == 1
+    monkeypatch.setenv("PLAIN_RLVR_CODE_SECONDS", "1.5")
+    with pytest.raises(SystemExit, match="whole number"):
+        verify_code.check_setup()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"inputs": ["1", "1", "0", "1"], "outputs": ["wrong", "5", "0", "1"]},
+        {"inputs": [[1], [1], [0], [1]], "outputs": ["wrong", 5, 0, 1], "fn_name": "f"},
+        ["assert f(1) == 'wrong'", "assert f(1) == 5", "assert f(0) == 0", "assert f(1) == 1"],
+    ],
+)
+def test_only_a_timeout_lowers_the_limit_of_later_tests(answer, monkeypatch):
+    monkeypatch.setenv("PLAIN_RLVR_CODE_SECONDS", "5")
+    # The program returns its limit. Before it hangs it lowers that, to keep this test short.
+    program = """import resource
+def f(ends):
+    if not ends:
+        resource.setrlimit(resource.RLIMIT_CPU, (0, 0))
+        while True: pass
+    return resource.getrlimit(resource.RLIMIT_CPU)[0]
+if __name__ == "__main__":
+    print(f(int(input())))"""
+    assert score(program, answer) == 0.5
+
+
 def test_failures_that_take_too_long_end_the_scoring(monkeypatch):
-    monkeypatch.setattr("plain_rlvr.verifiers.code_tests._MAX_HANGS", 1e-9)
+    monkeypatch.setattr("plain_rlvr.verifiers.code_tests._MAX_FAILED_SECONDS", 1e-9)
     assert score("x = 1", ["assert x == 1", "assert x == 2", "assert x == 1"]) == 1 / 3
 
 
@@ -347,6 +529,12 @@ def test_failures_that_take_too_long_end_the_scoring(monkeypatch):
         {"asserts": ["def test_f():\n    assert f()"]},
         {"asserts": ["assert f()"], "setup": "import scipy.stats"},
         {"test": "import scipy\ndef check(candidate):\n    assert candidate()", "entry_point": "f"},
+        {"asserts": ["sys.stdout = out = io.StringIO(); f(); assert out.getvalue()"]},
+        {"test": "def check(g):\n    g('a')\n    assert open('a').read()", "entry_point": "f"},
+        {"asserts": ["try:\n    f()\nexcept (KeyError, OddError) as error:\n    assert error"]},
+        {"test": "from solution import Base\nclass Mine(Base): pass\ndef test_f(): assert f(Mine())"},
+        {"asserts": ["assert type(make()) is P"]},
+        {"inputs": [""], "outputs": ["x" * (9 << 20)]},
         {"test": "assert f()", "entry_point": "f"},
         {"test": "def check(candidate):\n    assert True", "entry_point": "f"},
     ],
@@ -356,7 +544,7 @@ def test_unreadable_tests_are_reported(answer):
         verify_code.check_answer(answer)
 
 
-def test_shared_cases():
+def test_shared_cases(one_second):
     rows = shared_rows("cases/code_cases.jsonl")
     with ThreadPoolExecutor(3) as threads:  # Most of the time goes to programs that hang.
         scores = list(threads.map(lambda row: verify_code.score(row["response"], row["answer"]), rows))

@@ -17,6 +17,7 @@ from plain_rlvr import python_command
 from plain_rlvr.sandbox.confinement import MAX_OUTPUT
 
 OPT_OUT = "PLAIN_RLVR_UNSAFE_CODE"
+TIME_LIMIT_FAILURES = ("signal 9", "wall time limit")  # The kernel enforces the CPU limit with SIGKILL.
 
 # The job is run at the top level, so that a program ends as any script does: threads joined, exit hooks run.
 _SUPERVISOR_PROGRAM = """
@@ -35,6 +36,14 @@ class Outcome:
     stdout: bytes
     reply: bytes
     """What the job wrote to its channel."""
+
+
+def seconds_per_test() -> int:
+    """Read the CPU time that one test may use: 6 s, or 2 s under PLAIN_RLVR_CODE_SECONDS=2."""
+    value = os.environ.get("PLAIN_RLVR_CODE_SECONDS", "6")
+    if not value.isdecimal() or int(value) < 1:
+        raise SystemExit(f"error: PLAIN_RLVR_CODE_SECONDS is {value!r}; give a whole number of seconds, at least 1")
+    return int(value)
 
 
 def run(job: dict[str, Any], stdin: bytes = b"", cpu_seconds: int = 1) -> Outcome:

@@ -17,7 +17,6 @@ import collections
 import functools
 import json
 import math
-import os
 import re
 import sys
 import time
@@ -27,27 +26,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from plain_rlvr.sandbox import caller as sandbox
+from plain_rlvr.sandbox import leetcode
+from plain_rlvr.sandbox.confinement import MAX_OUTPUT
 from plain_rlvr.sandbox.supervisor import WALL_SECONDS_PER_CPU_SECOND
 from plain_rlvr.verifiers.thinking import after_thinking
 
 INSTRUCTION = "Write the solution in Python, and end your answer with the whole program in one ```python code block."
 
-_SECONDS_VARIABLE = "PLAIN_RLVR_CODE_SECONDS"
+TIMEOUT = 300.0
 
-
-def _cpu_seconds() -> int:
-    """The CPU time that one test may use."""
-    value = os.environ.get(_SECONDS_VARIABLE, "1")
-    if not value.isdecimal() or int(value) < 1:
-        raise SystemExit(f"error: {_SECONDS_VARIABLE} is {value!r}; give a whole number of seconds, at least 1")
-    return int(value)
-
-
-TIMEOUT = 300.0 * _cpu_seconds()
-
-# A program that hangs on each of 200 tests would hold up its batch. Once failed tests have taken as long as this
-# many hangs, the rest count as failed.
-_MAX_HANGS = 20
+# A program that hangs on each of 200 tests would hold up its batch. After its first time-out, its other tests get less
+# time, and once its failed tests have taken a minute, the rest count as failed.
+_SECONDS_AFTER_TIMEOUT = 1
+_MAX_FAILED_SECONDS = 60.0
 
 _RELATIVE_TOLERANCE = 1e-5
 _ZERO_TOLERANCE = 1e-9  # Nothing but 0 is relatively close to 0.
@@ -57,27 +48,24 @@ _FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*+(?P<language>[\w+#
 _PYTHON_TAG = re.compile(r"py(thon)?[23]?", re.IGNORECASE)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 
-# LeetCode's starter code uses these without importing them.
-_SOLUTION_PRELUDE = """
-from typing import *
-from collections import *
-from functools import cache, cmp_to_key, lru_cache, reduce
-import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
-"""
-
 # Tests may use these without importing them. They never come from the program, which could redefine them to pass.
 _TEST_IMPORTS = {name: f"from collections import {name}" for name in collections.__all__} | {
     "Decimal": "from decimal import Decimal",
     "Fraction": "from fractions import Fraction",
+    "inf": "from math import inf",
     "isclose": "from math import isclose",
     "np": "import numpy as np",
     "numpy": "import numpy",
     "pytest": "import pytest",
 }
 _MODULES = sys.stdlib_module_names | {"numpy", "pytest", "solution"}
-_BEYOND_SMALL_PYTEST = re.compile(
+_NEEDS_REAL_PYTEST = re.compile(
+    r"^(?:class Test\w*|class .*TestCase\)|async def test\w*|def setup_(?:function|module))", re.MULTILINE
+)
+# The program's classes stay in its process, so a test cannot catch them, inherit from them or get them from `type`.
+_NEEDS_REAL_CLASS = re.compile(r"(?:^ *except |^ *class \w+(?=\()|\btype\(.*\) (?:is|==) )(\(.*\)|[\w.]+)", re.M)
+_UNSUPPORTED = re.compile(
     r"""\bpytest(?:\ as\ \w+|\.(?!(?:raises|approx|fail|mark\.parametrize)\b)[\w.]+) | ^\ *(?:pytest\.)?raises\(
-    | ^(?:class\ Test\w*|class\ .*TestCase\)|async\ def\ test\w*|def\ setup_(?:function|module))
     # These act on the test's own process and folder, which the program does not share.
     | \bmock\.patch | \bsys\.std(?:in|out|err) | \bredirect_std\w+ | \btempfile\b | (?<![\w.])open\(
     """,
@@ -118,12 +106,12 @@ def check_setup() -> None:
         raise SystemExit(f"error: {error}") from None
     if missing:
         print(f"warning: {sandbox.OPT_OUT}=1, so generated code runs without {'; '.join(missing)}", file=sys.stderr)
-    failure = sandbox.run({"kind": "script", "program": "import csv"}).failure
+    failure = sandbox.run({"kind": "script", "program": "import csv, numpy"}, b"", sandbox.seconds_per_test()).failure
     if failure is not None:
-        raise SystemExit(f"error: {sys.executable} does not run in the sandbox ({failure}); try another Python")
+        raise SystemExit(f"error: {sys.executable} cannot import NumPy in the sandbox ({failure}); try another Python")
 
 
-# The three kinds of test
+# The three kinds of test. Each `run` returns whether the program passed, and whether it used up its time.
 
 
 @dataclass(frozen=True)
@@ -133,11 +121,12 @@ class _StdinTest:
     stdin: str
     expected: str
 
-    def passes(self, program: str) -> bool:
-        seconds = _cpu_seconds()
-        job = {"kind": "script", "program": program, "limits": [seconds, WALL_SECONDS_PER_CPU_SECOND * seconds]}
+    def run(self, program: str, seconds: int) -> tuple[bool, bool]:
+        limits = [seconds, WALL_SECONDS_PER_CPU_SECOND * seconds]
+        job = {"kind": "script", "program": program, "prelude": _prelude(program), "limits": limits}
         result = sandbox.run(job, self.stdin.encode(errors="replace"), seconds)
-        return result.failure is None and _same_output(self.expected, result.stdout.decode(errors="replace"))
+        passed = result.failure is None and _same_output(self.expected, result.stdout.decode(errors="replace"))
+        return passed, result.failure in sandbox.TIME_LIMIT_FAILURES or result.reply == b"threads left running"
 
 
 @dataclass(frozen=True)
@@ -148,15 +137,15 @@ class _CallTest:
     arguments: list[Any]
     accepted: list[Any]
 
-    def passes(self, program: str) -> bool:
-        prelude = _SOLUTION_PRELUDE if re.search(r"^class Solution\b", program, re.MULTILINE) else ""
-        job = {"kind": "call", "program": program, "prelude": prelude, "name": self.name, "arguments": self.arguments}
-        result = sandbox.run(job, cpu_seconds=_cpu_seconds())
+    def run(self, program: str, seconds: int) -> tuple[bool, bool]:
+        job = {"kind": "call", "program": program, "name": self.name, "arguments": self.arguments}
+        result = sandbox.run(job | {"prelude": _prelude(program)}, cpu_seconds=seconds)
         try:
             returned = json.loads(result.reply)
-            return result.failure is None and any(_same_value(value, returned) for value in self.accepted)
+            passed = result.failure is None and any(_same_value(value, returned) for value in self.accepted)
         except (ValueError, RecursionError, OverflowError):
-            return False
+            passed = False
+        return passed, result.failure in sandbox.TIME_LIMIT_FAILURES
 
 
 @dataclass(frozen=True)
@@ -165,15 +154,15 @@ class _AssertTest:
 
     setup: str
     test: str
-    prelude: str
+    shared_setup: str
     """The part of the set-up that the program sees too."""
     entry_point: str | None = None
 
-    def passes(self, program: str) -> bool:
-        passed = self.run(program)
-        if not passed and self.setup and not self._setup_uses_program() and not _runs_alone(self.setup):
+    def run(self, program: str, seconds: int) -> tuple[bool, bool]:
+        failure = self.failure(program, seconds)
+        if failure and self.setup and not self._setup_uses_program() and not _runs_alone(self.setup):
             raise ValueError(f"the tests' setup fails whatever the program is: {self.setup!r:.80}")
-        return passed
+        return failure is None, failure in sandbox.TIME_LIMIT_FAILURES
 
     def _setup_uses_program(self) -> bool:
         nodes = list(ast.walk(_parse(self.setup)))
@@ -182,14 +171,15 @@ class _AssertTest:
         _, names = _outside_names(self.setup, self.test, self.entry_point)
         return not used.isdisjoint([*names, "solution"])
 
-    def run(self, program: str) -> bool:
-        """Whether the set-up and the test run to their end."""
-        prelude, stub = self.prelude, self.entry_point
+    def failure(self, program: str, seconds: int) -> str | None:
+        """Run the set-up and the test, and return the reason if they do not reach their end."""
+        prelude = _prelude(f"{self.shared_setup}\n{program}")
+        setup, stub = self.shared_setup, self.entry_point
         # In HumanEval's own format, the program is the body of the prompt's last function.
         if self.entry_point is not None and program.lstrip("\n")[0] in " \t":
-            program, prelude, stub = f"{prelude}\n{program}", "", None
+            program, setup, stub = f"{setup}\n{program}", "", None
         imports, names = _outside_names(self.setup, self.test, self.entry_point)
-        server = {"kind": "serve", "program": program, "prelude": prelude, "stub": stub}
+        server = {"kind": "serve", "program": program, "prelude": prelude, "setup": setup, "stub": stub}
         checker = {
             "kind": "check",
             "setup": self.setup,
@@ -198,7 +188,7 @@ class _AssertTest:
             "names": names,
             "entry_point": self.entry_point,
         }
-        return sandbox.run_pair(server, checker, _cpu_seconds()) is None
+        return sandbox.run_pair(server, checker, seconds)
 
 
 _Test = _StdinTest | _CallTest | _AssertTest
@@ -207,18 +197,28 @@ _Test = _StdinTest | _CallTest | _AssertTest
 @functools.lru_cache
 def _runs_alone(setup: str) -> bool:
     """Whether a set-up runs with no test and no program."""
-    return _AssertTest(setup, test="", prelude="").run(program="")
+    return _AssertTest(setup, test="", shared_setup="").failure("", sandbox.seconds_per_test()) is None
+
+
+def _prelude(program: str) -> str:
+    """Choose the names that a program gets without importing them: LeetCode's if it has a class `Solution`."""
+    return leetcode.PRELUDE if re.search(r"^[ \t]*class +Solution\b", program, re.MULTILINE) else ""
 
 
 def _outcomes(response: str, tests: list[_Test]) -> Iterator[bool]:
     """Run the tests in order, yielding whether each passed."""
     program = extract(response)
-    patience = float(_MAX_HANGS * WALL_SECONDS_PER_CPU_SECOND * _cpu_seconds())
+    seconds, failed_seconds = sandbox.seconds_per_test(), 0.0
     for test in tests:
+        if program is None or failed_seconds > _MAX_FAILED_SECONDS:
+            yield False
+            continue
         start = time.monotonic()
-        passed = program is not None and patience > 0 and test.passes(program)
+        passed, timed_out = test.run(program, seconds)
+        if timed_out:
+            seconds = _SECONDS_AFTER_TIMEOUT
         if not passed:
-            patience -= time.monotonic() - start
+            failed_seconds += time.monotonic() - start
         yield passed
 
 
@@ -319,6 +319,8 @@ def _read_tests(answer: Any) -> list[_Test]:
             tests = _call_tests(_field(answer, "fn_name", str), inputs, outputs)
         else:
             tests = [_StdinTest(_text(stdin), _text(stdout)) for stdin, stdout in zip(inputs, outputs, strict=True)]
+            if any(len(_text(stdout).rstrip()) > MAX_OUTPUT for stdout in outputs):
+                raise ValueError(f"an expected output exceeds the {MAX_OUTPUT >> 20} MiB that a program may print")
     else:
         raise ValueError('the tests need "inputs" and "outputs", or "asserts", or "test"')
     if not tests:
@@ -346,9 +348,10 @@ def _assert_tests(asserts: list[Any], setup: str) -> list[_Test]:
     for test in asserts:
         if not isinstance(test, str) or all(isinstance(node, _DEFINITIONS) for node in _parse_tests(test).body):
             raise ValueError(f"each assert must be a string of Python that runs a check, not {test!r:.40}")
+        _refuse_unsupported(test, setup)
     imports = [ast.unparse(node) for node in _parse_tests(setup).body if isinstance(node, ast.Import | ast.ImportFrom)]
-    prelude = "\n".join(line for line in imports if not line.startswith("from solution "))
-    return [_AssertTest(setup, test.strip(), prelude) for test in asserts]
+    shared_setup = "\n".join(line for line in imports if not line.startswith("from solution "))
+    return [_AssertTest(setup, test.strip(), shared_setup) for test in asserts]
 
 
 def _pytest_tests(source: str, setup: str) -> list[_Test]:
@@ -356,8 +359,7 @@ def _pytest_tests(source: str, setup: str) -> list[_Test]:
     module = _parse(source)
     module.body = [node for node in module.body if not ast.unparse(node).startswith("if __name__ == '__main__'")]
     source = ast.unparse(module)
-    if needed := _BEYOND_SMALL_PYTEST.search("\n".join([source, *_imported(ast.walk(module))])):
-        raise ValueError(f"the tests use `{needed[0].strip()}`, which the sandbox does not support")
+    _refuse_unsupported(source, setup, _NEEDS_REAL_PYTEST)
     tests = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef) and node.name[:4] == "test"}
     for name, test in tests.items():
         given = re.findall(r"\w+", " ".join(ast.unparse(node) for node in test.decorator_list))
@@ -373,6 +375,7 @@ def _check_tests(source: str, entry_point: str, setup: str) -> list[_Test]:
         setup = f"{setup.rstrip()}\n    pass\n"
     _parse_tests(setup)
     module = _parse_tests(source)
+    _refuse_unsupported(source, setup)
     checks = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == "check"]
     if not checks or not entry_point.isidentifier():
         raise ValueError('"test" must define check(candidate), and "entry_point" must name a function')
@@ -440,6 +443,18 @@ def _parse_tests(source: str) -> ast.Module:
         if name.partition(".")[0] not in _MODULES:
             raise ValueError(f"the tests import {name}, but the sandbox has only the standard library and NumPy")
     return module
+
+
+def _refuse_unsupported(test: str, setup: str, *patterns: re.Pattern[str]) -> None:
+    """Refuse a test that a right program would fail, such as one that reads `sys.stdout`."""
+    module = _parse(test)
+    text = "\n".join([ast.unparse(module), *_imported(ast.walk(module))])
+    for name in re.findall(r"\w+", " ".join(_NEEDS_REAL_CLASS.findall(f"{setup}\n{text}"))):
+        if name in _outside_names(setup, test, None)[1] or re.search(rf"\bsolution\.{name}\b", text):
+            raise ValueError(f"the tests use the program's {name} in `except`, as a base class or beside `type()`")
+    for pattern in (_UNSUPPORTED, *patterns):
+        if needed := pattern.search(text):
+            raise ValueError(f"the tests use `{needed[0].strip()}`, which the sandbox does not support")
 
 
 def _parse(source: str) -> ast.Module:
