@@ -163,6 +163,13 @@ def train(script, out, flags=""):
     return log(out)
 
 
+def evaluate(model, out, **flags):
+    """Run evaluate.py in this process, by default with the tiny task's reward, and return its results."""
+    module, flags = importlib.import_module("evaluate"), {"reward": "reward.py"} | flags
+    module.main(module.sampling_settings(module.Args(model=str(model), out=Path(out), nproc=1, **flags)))
+    return json.loads((Path(out) / "results.json").read_text())["results"]
+
+
 def command(script, out, flags=""):
     return [sys.executable, str(ROOT / f"{script}.py"), *words(script, out, flags)]
 

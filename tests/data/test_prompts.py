@@ -14,7 +14,6 @@ import pytest
 import transformers
 
 import common
-import evaluate
 import prepare
 import tiny
 from plain_rlvr.data import sources
@@ -377,11 +376,12 @@ def test_a_template_and_rows_without_answers_from_training_to_evaluation(tmp_pat
     flags = f"--data {tmp_path}/a.jsonl --prompt-template '{{{{ left }}}}+{{{{ right }}}}=' --answer-key none"
     row = tiny.train("grpo", tmp_path / "run", f"{flags} --reward {tmp_path}/own.py --eval-every 1 --steps 1")[-1]
     assert row["train/accuracy"] == 1 and "lacks the columns of --prompt-template" in capsys.readouterr().out
-    args = evaluate.Args(model=f"{tmp_path}/run", data=(f"{tmp_path}/a.jsonl",), out=tmp_path / "out", nproc=1)
-    evaluate.main(evaluate.sampling_settings(args))
+    tiny.evaluate(tmp_path / "run", tmp_path / "out", data=(f"{tmp_path}/a.jsonl",), reward=f"{tmp_path}/own.py")
     assert {row["prompt"] for row in tiny.log(tmp_path / "out", "responses")} == {"1+2="}
     (tmp_path / "own.py").write_text("def score(response, answer): return 0")
-    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "own", nproc=1)))
+    with pytest.raises(SystemExit, match="add --reward .*run/source/own.py"):
+        tiny.evaluate(tmp_path / "run", tmp_path / "own", reward=None)
+    tiny.evaluate(tmp_path / "run", tmp_path / "own", reward=f"{tmp_path}/run/source/own.py")
     assert {row["score"] for row in tiny.log(tmp_path / "own", "responses")} == {1}
 
 

@@ -58,7 +58,9 @@ def test_it_is_set_first_and_recorded_and_changes_no_bit_on_a_cpu(tmp_path, caps
     assert tiny.log(run, "digests") == tiny.log(plain, "digests")
     before, after = (json.loads((x / "config.json").read_text())["machine"]["variables"] for x in (plain, run))
     assert (before["NCCL_ALGO"], after["NCCL_ALGO"], after["VLLM_ALLREDUCE_USE_SYMM_MEM"]) == ("Ring,Tree", "Ring", "0")
-    settings = evaluate.sampling_settings(evaluate.Args(model=str(run), out=tmp_path / "out", deterministic=True))
+    settings = evaluate.sampling_settings(
+        evaluate.Args(model=str(run), out=tmp_path / "out", reward="reward.py", deterministic=True)
+    )
     assert is_on_when_weights_load(lambda: evaluate.main(settings))
 
 

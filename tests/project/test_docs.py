@@ -111,7 +111,7 @@ VAPO = WITH_CRITIC | {  # VAPO §4
     "group_size": 16,
 }
 
-PAGES = [ROOT / "README.md", ROOT / "scripts/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "scripts/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py")])
 OTHER_PROGRAMS_FLAGS = {
     "--help",

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("in_files")
 
 def test_evaluating_a_run_repeats_its_last_evaluation_and_saves_every_response(tmp_path):
     last = tiny.train("dapo", tmp_path / "run", "--eval-every 2 --eval-samples 8")[-1]
-    flags = f"--model {tmp_path}/run --data test.jsonl train.jsonl --out {tmp_path}/out --engine torch --nproc 1"
+    flags = f"--model {tmp_path}/run --data test.jsonl train.jsonl --out {tmp_path}/out --reward reward.py"
     settings = evaluate.sampling_settings(tyro.cli(evaluate.Args, args=flags.split()))
     evaluate.main(settings)
     results = json.loads((tmp_path / "out/results.json").read_text())["results"]
@@ -31,8 +31,7 @@ def test_evaluating_a_run_repeats_its_last_evaluation_and_saves_every_response(t
 
 def test_evaluate_takes_the_runs_evaluation_seed_unless_a_seed_is_given(tmp_path):
     def responses(name, **seeds):
-        args = evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / name, nproc=1, **seeds)
-        evaluate.main(evaluate.sampling_settings(args))
+        tiny.evaluate(tmp_path / "run", tmp_path / name, **seeds)
         return [(row["response"], row["parts"]) for row in tiny.log(tmp_path / name, "responses")[::2]]
 
     tiny.train("grpo", tmp_path / "run", "--steps 1 --eval-every 1 --eval-seed 7")
@@ -79,13 +78,15 @@ def test_last_number_reports_references_that_it_cannot_match():
         verify_last_number.check_answer("3/4")
 
 
-def test_evaluating_a_run_treats_prompts_and_rewards_as_the_run_did(tmp_path):
+def test_evaluating_a_run_treats_rewards_as_the_run_did_and_cuts_no_prompt(tmp_path):
     flags = "--long-prompts cut --max-prompt-tokens 4 --reward-timeout 77 --compute-dtype bfloat16 --steps 1"
     tiny.train("grpo", tmp_path / "run", flags)
-    settings = evaluate.sampling_settings(evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "out", nproc=1))
+    settings = evaluate.sampling_settings(
+        evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "out", reward="reward.py")
+    )
     assert (settings.reward_timeout, settings.compute_dtype) == (77, "bfloat16")
     evaluate.main(settings)
-    assert {row["prompt"] for row in tiny.log(tmp_path / "out", "responses")} == {"7+1=", "8+1=", "9+1="}
+    assert {row["prompt"] for row in tiny.log(tmp_path / "out", "responses")} == {"7+1=", "88+1=", "9+1="}
 
 
 @pytest.mark.parametrize(

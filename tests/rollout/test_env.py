@@ -15,7 +15,6 @@ import torch
 import transformers
 
 import common
-import evaluate
 import replay
 import tiny
 from helpers import slow_gae
@@ -109,7 +108,7 @@ def test_rows_need_no_answer_and_evaluate_plays_the_same_episodes_as_the_run(tmp
     (tmp_path / "task.py").write_text(tiny.GAME_REWARD.replace('"answer"', '"secret"') + rows)
     flags = f"--data {tmp_path}/task.py:train --eval-data {tmp_path}/task.py:train --reward {tmp_path}/task.py"
     tiny.train("dapo", tmp_path / "run", f"{tiny.GAME} {flags} --steps 1 --eval-every 1")
-    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=str(tmp_path / "run"), out=tmp_path, nproc=1)))
+    tiny.evaluate(tmp_path / "run", tmp_path, reward=f"{tmp_path}/task.py", data=(f"{tmp_path}/task.py:train",))
     in_the_run = [row for row in tiny.log(tmp_path / "run", "eval_samples") if row["step"] == 1]
     found = [(row["messages"], row["turn_rewards"]) for row in tiny.log(tmp_path, "responses")]
     assert in_the_run and all((row["messages"], row["turn_rewards"]) in found[-10:] for row in in_the_run)

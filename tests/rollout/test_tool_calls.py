@@ -271,7 +271,8 @@ def test_a_run_finds_its_file_from_another_folder_and_notices_an_edit(in_files, 
     with pytest.raises(SystemExit, match="--response-template differs"):
         tiny.train("grpo", tmp_path / "run", f"--steps 2 {flags}")
     monkeypatch.chdir(tmp_path)
-    assert Path(evaluate.sampling_settings(evaluate.Args(model="run")).response_template).samefile(files / "form.json")
+    settings = evaluate.sampling_settings(evaluate.Args(model="run", reward="tools.py"))
+    assert Path(settings.response_template).samefile(files / "form.json")
 
 
 def said(*pairs):

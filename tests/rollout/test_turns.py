@@ -13,7 +13,6 @@ import torch
 import transformers
 
 import common
-import evaluate
 import replay
 import tiny
 from helpers import slow_gae
@@ -106,7 +105,7 @@ def test_logprobs_values_and_gradients(files, tmp_path, script, flags, is_releas
 
 def test_logs_and_evaluate_show_whole_dialogues(tmp_path, capsys):
     tiny.train("grpo", tmp_path / "run", f"{tiny.DIALOGUE} --eval-every 2 --log-all-responses")
-    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=str(tmp_path / "run"), out=tmp_path, nproc=1)))
+    tiny.evaluate(tmp_path / "run", tmp_path, reward="dialogue.py")
     assert re.search(r"(before|after ) \(\w+\): .*\[.+\]", capsys.readouterr().out)
     for rows in (
         tiny.log(tmp_path / "run", "samples"),

@@ -28,10 +28,6 @@ KEPT = (
 )
 
 
-def settings_of(run):
-    return run_record.read_config(run)["settings"]
-
-
 def test_the_table_has_a_row_for_each_shared_flag_and_evaluate_takes_those_that_move_a_score():
     shared = {field.name for field in dataclasses.fields(common.Args)}
     assert set(flag_table.ROWS) == shared | {"preset", "critic_ranks"}
@@ -104,8 +100,7 @@ def test_a_template_keeps_the_day_of_the_first_launch(tmp_path):
         with on(day):
             tiny.train("grpo", tmp_path / "run", f"{flags} --steps {steps}")
     with on(19):
-        given = evaluate.Args(model=f"{tmp_path}/run", reward="reward.py", out=tmp_path / "out", nproc=1)
-        evaluate.main(evaluate.sampling_settings(given))
+        tiny.evaluate(tmp_path / "run", tmp_path / "out")
     rows = tiny.log(tmp_path / "run", "samples") + tiny.log(tmp_path / "out", "responses")
     assert {row["prompt"][:3] for row in rows} == {"17+"} and not list(tmp_path.glob("run/best_before*"))
     assert "--template-date 2025-03-17" in run_record.command_to_repeat(

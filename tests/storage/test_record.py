@@ -15,7 +15,6 @@ import torch
 import transformers
 
 import common
-import evaluate
 import export
 import tiny
 from plain_rlvr import source_code
@@ -183,8 +182,7 @@ def test_evaluating_a_run_takes_its_newest_step(tmp_path):
     last = tiny.train("grpo", tmp_path / "run", "--lr 0.1 --eval-every 2 --eval-samples 16")[-1]
     shutil.rmtree(tmp_path / "run/model")
     shutil.move(tmp_path / "old", tmp_path / "run/model")
-    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=f"{tmp_path}/run", out=tmp_path / "out", nproc=1)))
-    results = json.loads((tmp_path / "out/results.json").read_text())["results"]["test"]
+    results = tiny.evaluate(tmp_path / "run", tmp_path / "out")["test"]
     assert results == {name: last[f"eval/test/{name}"] for name in results}
 
 
@@ -242,11 +240,11 @@ def test_the_best_policy_is_compared_only_with_like_evaluations(tmp_path, change
     with mock.patch.object(common, "evaluation_metrics", lambda _: {"avg@2": next(accuracies), "finished": 1}):
         tiny.train("grpo", out, f"{flags} --steps 1")
         if change == "file":
-            shutil.copy("train.jsonl", data)
+            Path(data).write_text('{"question": "5=", "answer": 5}')
         if not has_fingerprint:  # as earlier versions wrote it
             (out / "best/evaluation.json").write_text('{"step": 0, "accuracy": 1.0, "sets": {"eval/test": 1.0}}')
             (out / "best/manifest.json").write_text('{"step": 0, "files": {}}')
-        tiny.train("grpo", out, f"{flags} {change.removeprefix('file')}")
+        tiny.train("grpo", out, f"{flags} {change.replace('file', '--accept-changes')}")
     steps = [json.loads(path.read_text())["step"] for path in sorted(out.glob("best*/evaluation.json"))]
     assert steps == ([2, 0] if change else [0])
 
@@ -260,8 +258,7 @@ def test_a_runs_files_are_found_from_another_folder_and_after_a_move(tmp_path, f
     Path("project").rename("moved")
 
     def evaluated(out):
-        evaluate.main(evaluate.sampling_settings(evaluate.Args(model="moved/runs/run", out=Path(out), nproc=1)))
-        return json.loads(Path(out, "results.json").read_text())["results"]["test"]
+        return tiny.evaluate("moved/runs/run", out, reward="moved/reward.py")["test"]
 
     assert all(value == last[f"eval/test/{name}"] for name, value in evaluated("found").items())
     Path("moved/test.jsonl").unlink()
