@@ -219,7 +219,8 @@ class Model(nn.Module):
         self.lm = lm.base_model if name == "critic" else lm
         torch.manual_seed(run.args.seed)  # for the new head, and then the adapters
         if name == "critic":
-            self.value_head = getattr(lm, "score", None) or new_head(lm.config.hidden_size)
+            trained_head = getattr(lm, "score", None) or getattr(lm, "classifier", None)
+            self.value_head = trained_head or new_head(lm.config.hidden_size)
         read_trained = saved_models.updater(files.updates, lm)  # if `source` is a checkpoint of another run
         for key, tensor in [*self.named_parameters(), *self.named_buffers()]:
             tensor.data = read_trained(key, tensor.data).clone()

@@ -46,7 +46,7 @@ def build(files: ModelFiles, args: Args, dtype: torch.dtype) -> Network:
     if model_files.is_reward_model(lm.config):
         is_usable = is_critic and lm.config.num_labels == 1
         require(is_usable, f"{files.base} is a classifier; only a critic can be, with 1 output")
-        head = lm.score
+        head = lm.score if hasattr(lm, "score") else lm.classifier
     elif is_critic:
         head = new_value_head(lm.config.hidden_size)
     return Network(lm.base_model if is_critic else lm, head, args.temperature, dtype).train()
@@ -78,7 +78,8 @@ def add_lora(lm: Any, layers: dict[str, Any], rank: int, files: ModelFiles) -> d
     conv1d = any(isinstance(layer, transformers.Conv1D) for layer in layers.values())
     pattern = "|".join(map(re.escape, layers))
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern, fan_in_fan_out=conv1d)
-    config.base_model_name_or_path = model_files.full_name(files.name)
+    base, config.revision = saved_models.split_commit(files.name)
+    config.base_model_name_or_path = model_files.full_name(base)
     # peft rounds new adapters to their layer's dtype. A checkpoint's is fp32, but its weights are not read yet.
     unread = [(layer.weight, layer.weight.data) for layer in layers.values() if files.updates]
     for weight, data in unread:

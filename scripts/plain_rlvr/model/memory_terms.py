@@ -112,7 +112,9 @@ def measure(config: Any, *, critic: bool = False) -> Shape:
     try:
         with torch.device("meta"):
             # A copy, because building a model writes into its config.
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=kernel)
+            model = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), attn_implementation=kernel, trust_remote_code=False
+            )
     except ValueError:
         flag = "the critic" if critic else "--model"
         raise SystemExit(f"error: {flag} is a {config.model_type} model; use a causal language model") from None

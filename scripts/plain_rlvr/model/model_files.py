@@ -28,6 +28,8 @@ from plain_rlvr.storage import atomic, saved_models, tensor_files
 
 # The two layouts of multimodal checkpoints, and the names of their weights in a text model.
 _TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+# Weights that a critic may leave unused: an LM head, the parts for images and sound, and further layers, as for MTP.
+_NO_VALUE_HEAD = re.compile(r"lm_head|embed_out|vis|image|audio|projector|connector|mtp|rotary|(layers|h)\.\d+\.")
 _OWNERS = {
     "qwen": "Qwen",
     "smollm": "HuggingFaceTB",
@@ -57,13 +59,15 @@ _PUBLISHED = {
 }
 
 
+pinned: dict[str, str] = {}
+"""What each model's name means to the set-up of this process: a run's step, a run's own copy, or a Hub commit."""
 snapshots: dict[str, str] = {}
 """The folders in the Hub's cache of models that a job of several ranks has fetched."""
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """What a model's name meant when `locate` was called. A run folder moves on, so use the record and drop it."""
+    """A resolved model path. Do not cache it: a live run may save a newer checkpoint."""
 
     name: str
     role: str
@@ -74,7 +78,18 @@ class ModelFiles:
     @property
     def folder(self) -> str:
         """The folder or Hub id with the config, the tokenizer, and the weights before the updates."""
-        return snapshots.get(self.base) or full_name(self.base)
+        return snapshots.get(self.base) or full_name(saved_models.split_commit(self.base)[0])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of every `from_pretrained`: read the pinned commit, and execute none of the model's code."""
+        return {"revision": saved_models.split_commit(self.base)[1], "trust_remote_code": False}
+
+    def local_folder(self) -> Path:
+        """Find the files on this machine. For a Hub id, that is its commit's folder in the cache, as far as fetched."""
+        if os.path.isdir(self.folder):
+            return Path(self.folder)
+        return Path(transformers.utils.cached_file(self.folder, "config.json", **self.options)).parent
 
     @functools.cached_property
     def saved_config(self) -> Any:
@@ -86,9 +101,10 @@ class ModelFiles:
             "that folder",
         )
         try:
-            return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return transformers.AutoConfig.from_pretrained(self.folder, **self.options)
         except Exception as error:  # A damaged config raises errors of many types.
-            raise SystemExit(f"error: {self.flag} {self.name}: {_explain_failure(self.folder, error)}") from None
+            reason = _explain_failure(full_name(self.base), error)
+            raise SystemExit(f"error: {self.flag} {self.name}: {reason}") from None
 
     @property
     def is_multimodal(self) -> bool:
@@ -123,20 +139,34 @@ class ModelFiles:
         return transformers.AutoConfig.for_model(model_type, **dict(zip(_PUBLISHED_FIELDS, values, strict=True)))
 
     def tokenizer(self) -> Any:
+        """Load the tokenizer that tokenizer.json describes, with the special tokens that transformers gives it.
+
+        AutoTokenizer may keep only that file's vocabulary: a byte-level tokenizer that is labelled LlamaTokenizerFast
+        then reads "What is 0 + 3?" as "Whatis0+3?".
+        """
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **self.options)
+            folder, backend = self.local_folder(), transformers.TokenizersBackend
+            # SmolLM2 keeps AutoTokenizer's ids. Its file differs only in how it splits whitespace before a digit.
+            is_smollm2 = isinstance(tokenizer, transformers.GPT2Tokenizer) and len(tokenizer) == 49152
+            if (folder / "tokenizer.json").is_file() and type(tokenizer) is not backend and not is_smollm2:
+                tokenizer = backend.from_pretrained(folder, trust_remote_code=False, **tokenizer.special_tokens_map)
         except Exception as error:  # The tokenizers library raises a bare Exception.
             reason = str(error).splitlines()[0]
             raise SystemExit(f"error: --model {self.name} has no usable tokenizer: {reason}") from None
         has_files = len(tokenizer) > len(tokenizer.added_tokens_decoder)  # without files, transformers builds one
         require(has_files, f"--model {self.name} has no tokenizer files; save its tokenizer into the same folder")
+        mistake = round_trip_mistake(tokenizer)
+        require(not mistake, f"the tokenizer of {self.name} {mistake}; replace its tokenizer.json with the model's own")
         return tokenizer
 
     def stop_ids(self, tokenizer: Any, chat: ChatFormat | None = None) -> list[int]:
         """Every id that ends a response: the EOS ids of the tokenizer and the configs, and the end-of-turn token."""
         holders = [tokenizer, self.saved_config, self.config()]
         try:
-            holders.append(transformers.GenerationConfig.from_pretrained(self.folder))
+            holders.append(
+                transformers.GenerationConfig.from_pretrained(self.folder, revision=self.options["revision"])
+            )
         except (OSError, TypeError, AttributeError):  # a generation config is optional
             path = Path(self.folder, "generation_config.json")
             require(not path.exists(), f"--model {self.name}: cannot read {path.name}; copy or download it again")
@@ -155,7 +185,7 @@ class ModelFiles:
 
 def locate(name: str, role: str = "policy", flag: str = "--model", base: str | None = None) -> ModelFiles:
     """Find a model by folder, Hub id, short name, run or checkpoint. `role` and `base` are as for `trace`."""
-    return ModelFiles(name, role, flag, *saved_models.trace(name, role, base))
+    return ModelFiles(name, role, flag, *saved_models.trace(pinned.get(name, name), role, base))
 
 
 def full_name(name: str) -> str:
@@ -199,8 +229,33 @@ def check_reference(policy: ModelFiles, reference: ModelFiles) -> None:
     )
 
 
+def round_trip_mistake(tokenizer: Any) -> str | None:
+    """Say how a sample text comes back changed, if it does. A toy tokenizer is given only the characters it knows."""
+    text, vocabulary = "What is 12 + 3?", tokenizer.get_vocab()
+    if not set("what12?") <= vocabulary.keys():
+        text = "".join(character for character in text if character in vocabulary).strip()
+    found = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False), clean_up_tokenization_spaces=False)
+    return None if found.strip() == text else f"turns {text!r} into {found!r}"
+
+
+def check_value_head(critic: ModelFiles) -> None:
+    """Refuse a critic whose files hold a trained head that would be dropped, such as TRL's `v_head`."""
+    if critic.updates:  # a checkpoint has its own head, or none
+        return
+    with _quietly():
+        unused = _from_pretrained(critic, critic.config())[1]["unexpected_keys"]
+    heads = sorted(name for name in unused if not _NO_VALUE_HEAD.search(name))
+    require(
+        not heads,
+        f"the critic {critic.name} has weights that would not be used: {', '.join(heads[:4])}. Give --critic-model a "
+        "*ForTokenClassification model with one label, or to start a new head, a model without these weights",
+    )
+
+
 def is_reward_model(config: Any) -> bool:
-    return any(name.endswith("SequenceClassification") for name in config.architectures or ())
+    """Tell whether a model has a head for scores: per sequence, or one per token, as verl's critics do."""
+    kinds = ("SequenceClassification", "TokenClassification") if config.num_labels == 1 else "SequenceClassification"
+    return any(name.endswith(kinds) for name in config.architectures or ())
 
 
 def disable_dropout(config: Any) -> None:
@@ -210,31 +265,40 @@ def disable_dropout(config: Any) -> None:
             setattr(config, key, 0.0)
 
 
+def _from_pretrained(files: ModelFiles, config: Any) -> tuple[Any, dict[str, Any]]:
+    """Load a model in the class that its config names, and list the weights that are missing or unused."""
+    loader = transformers.AutoModelForCausalLM
+    if is_reward_model(config) and config.architectures[0].endswith("TokenClassification"):
+        loader = transformers.AutoModelForTokenClassification
+        config.token_classification_bias = True  # as a new head has one; it is 0 if the files have none
+    elif is_reward_model(config):
+        loader = transformers.AutoModelForSequenceClassification
+    try:
+        return loader.from_pretrained(
+            files.folder,
+            config=config,
+            dtype="auto",
+            attn_implementation=attention.own_implementation(config),
+            output_loading_info=True,
+            key_mapping=_TEXT_WEIGHTS if files.is_multimodal else None,
+            **files.options,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SystemExit(f"error: cannot load the weights of {files.base}: {str(error).splitlines()[0]}") from None
+
+
 def map_weights(files: ModelFiles) -> Any:
     """A language or reward model, before the updates, in the files' dtype. It is memory-mapped, but for experts."""
     config, name = files.config(), files.base
     disable_dropout(config)
-    loader = transformers.AutoModelForCausalLM
-    if is_reward_model(config):
-        loader = transformers.AutoModelForSequenceClassification
-    options = {"key_mapping": _TEXT_WEIGHTS} if files.is_multimodal else {}
-    try:
-        with _quietly() if options else nullcontext():  # it would list every weight of the vision tower
-            lm, info = loader.from_pretrained(
-                files.folder,
-                config=config,
-                dtype="auto",
-                attn_implementation=attention.own_implementation(config),
-                output_loading_info=True,
-                **options,
-            )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise SystemExit(f"error: cannot load the weights of {name}: {str(error).splitlines()[0]}") from None
-    if options:
+    with _quietly() if files.is_multimodal else nullcontext():  # it would list every weight of the vision tower
+        lm, info = _from_pretrained(files, config)
+    if files.is_multimodal:
         require(not info["missing_keys"], f"{name} lacks text weights such as {min(info['missing_keys'], default='')}")
         lm.config.tie_word_embeddings = lm.get_input_embeddings().weight is lm.get_output_embeddings().weight
     used = lm.base_model if files.role == "critic" and not is_reward_model(config) else lm  # a critic gets a new head
-    lacking = [key for key, x in lm.named_parameters() if key in info["missing_keys"] and x in set(used.parameters())]
+    absent = set(info["missing_keys"]) - {"score.bias"}
+    lacking = [key for key, x in lm.named_parameters() if key in absent and x in set(used.parameters())]
     require(not lacking, f"{name} lacks weights such as {min(lacking, default='')}; copy or download it again")
     folder = Path(files.folder)
     missing = [key for key, _ in lm.named_buffers() if key in info["missing_keys"]]

@@ -38,13 +38,16 @@ class VllmEngine:
         self._args, self._stop_ids, self._interrupted = args, stop_ids, interrupted
         options = vllm_options.make(args, plan)
         files = model_files.locate(args.model)
-        folder = files.folder
-        if files.is_multimodal:  # vLLM is shown the text model alone
-            self._folder = tempfile.TemporaryDirectory()
-            model_files.map_weights(files).config.save_pretrained(self._folder.name)
-            options["tokenizer"], folder = folder, self._folder.name
+        # vLLM is shown only the text model's config, and the tokenizer that the trainer uses. These are kept apart,
+        # since beside a config AutoTokenizer may choose another class.
+        self._folder = tempfile.TemporaryDirectory()
+        folder, options["tokenizer"] = str(files.local_folder()), f"{self._folder.name}/tokenizer"
+        files.tokenizer().save_pretrained(options["tokenizer"])
+        if files.is_multimodal:
+            folder = self._folder.name
+            model_files.map_weights(files).config.save_pretrained(folder)
         try:
-            self._llm = vllm.LLM(folder, **options)
+            self._llm = vllm.LLM(folder, **options | {"trust_remote_code": False})
         except Exception as error:  # An unknown argument or a bad value raises errors of many types.
             if not args.vllm_args:
                 raise

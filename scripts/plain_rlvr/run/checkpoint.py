@@ -1,14 +1,15 @@
 """Write and read checkpoints and the trained model. All ranks write, and a folder gets its name only once complete."""
 
-import copy
 import dataclasses
 import json
 import math
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from plain_rlvr.console import require
 from plain_rlvr.data.cells import ChatFormat
@@ -17,10 +18,14 @@ from plain_rlvr.model import model_files
 from plain_rlvr.model.model import Model
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, run_folder, saved_models, tensor_files
+from plain_rlvr.storage import atomic, run_folder, run_record, saved_models, tensor_files
 
 _Checksums = dict[str, str]
 _Check = Callable[[], None]
+_TOKENIZER_FILES = """
+    tokenizer*.json tokenizer.model* *.model *.tiktoken tekken.json vocab.json vocab.txt merges.txt
+    added_tokens.json special_tokens_map.json chat_template.jinja
+"""
 
 
 def save(
@@ -109,7 +114,7 @@ def export_policy(
 
     def write(folder: Path) -> _Checksums:
         if policy.ranks.rank == 0:
-            _describe_model(folder, model_files.locate(args.model), policy.network.lm, task.chat, dtype)
+            _describe_model(folder, model_files.locate(args.model), policy.network.lm, task.chat, dtype, vars(args))
             if notes:
                 (folder / "evaluation.json").write_text(json.dumps(notes, indent=2))
         return tensor_files.save(policy.saved_weights(dtype), folder, "model")
@@ -119,8 +124,8 @@ def export_policy(
 
 def export_saved(name: str, out: Path, dtype_name: str, base_model: str | None = None) -> int:
     """Write the policy of a run or checkpoint to a new folder, and return its step. It streams the tensors."""
-    run = saved_models.run_of(name)
-    require(run, f"{name} is neither a run folder nor one of its checkpoints")
+    if (run := saved_models.run_of(name)) is None:
+        raise SystemExit(f"error: {name} is neither a run folder nor one of its checkpoints")
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists; give a new folder")
     name, dtype = saved_models.pin(name), getattr(torch, dtype_name)
     saved_models.check_intact(name, ("policy",), base_model)
@@ -135,29 +140,64 @@ def export_saved(name: str, out: Path, dtype_name: str, base_model: str | None =
             require(tensor.isfinite().all(), f"{key} in {name} is not finite; export an earlier checkpoint")
             yield key, tensor
 
-    chat = ChatFormat(atomic.read_json(Path(run or "", "config.json")).get("chat_template", "auto"))
-    out = out.resolve()
+    record, out = run_record.read_config(run), out.resolve()
+    chat = ChatFormat(record.get("chat_template", "auto"))
     with atomic.explaining_write_errors(out):
         temporary = atomic.begin(out)
-        _describe_model(temporary, files, lm, chat, dtype)
+        _describe_model(temporary, files, lm, chat, dtype, record["settings"])
         atomic.commit(out, step, tensor_files.save(model_files.as_saved(lm, weights()), temporary, "model"))
     return step
 
 
-def _describe_model(folder: Path, files: model_files.ModelFiles, lm: Any, chat: ChatFormat, dtype: torch.dtype) -> None:
-    """Write all of a model's files but its weights."""
-    config, tokenizer = files.config(), files.tokenizer()
-    config.dtype, config.tie_word_embeddings = dtype, lm.config.tie_word_embeddings
-    config.save_pretrained(folder)
-    generation = copy.deepcopy(lm.generation_config)
-    generation.eos_token_id = files.stop_ids(tokenizer, chat)
-    generation.to_json_file(folder / "generation_config.json")
+def _describe_model(
+    folder: Path, files: model_files.ModelFiles, lm: Any, chat: ChatFormat, dtype: torch.dtype, settings: dict[str, Any]
+) -> None:
+    """Write all of a model's files but its weights.
+
+    The base's files are copied and patched. Saved anew, they would be misread by an older transformers that reads the
+    base: version 4 would miss `rope_theta`, for example.
+    """
+    tokenizer, config = files.tokenizer(), atomic.read_json(files.local_folder() / "config.json")
+    if files.is_multimodal:
+        text = json.loads(files.config().to_json_string())
+        config = text | config.get("text_config", {}) | {"architectures": text["architectures"]}
+    if files.is_multimodal or lm.config.tie_word_embeddings != files.config().tie_word_embeddings:
+        config["tie_word_embeddings"] = lm.config.tie_word_embeddings
+    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    for key in ("auto_map", "transformers_weights"):  # they name code and weights that are not copied
+        config.pop(key, None)
+    atomic.replace_json(folder / "config.json", config)
+    generation = {
+        "bos_token_id": lm.generation_config.bos_token_id,
+        "pad_token_id": lm.generation_config.pad_token_id,
+        "eos_token_id": files.stop_ids(tokenizer, chat),
+        "max_new_tokens": settings["max_new_tokens"],
+        "do_sample": True,
+        "temperature": settings["temperature"],
+        "top_p": 1.0,
+        "top_k": 0,  # transformers' default is 50
+    }
+    atomic.replace_json(folder / "generation_config.json", generation)
+    _copy_tokenizer(files.local_folder(), folder, tokenizer, chat)
+
+
+def _copy_tokenizer(base: Path, folder: Path, tokenizer: Any, chat: ChatFormat) -> None:
+    """Copy the tokenizer's files, with the run's --chat-template, and without a class name that misreads them."""
+    for pattern in {*_TOKENIZER_FILES.split(), *tokenizer.vocab_files_names.values()}:
+        for path in base.glob(pattern):
+            shutil.copyfile(path, folder / path.name)
+    path, templates = folder / "tokenizer_config.json", "additional_chat_templates"
+    config = atomic.read_json(path) if path.exists() else {}
+    patched = {key: value for key, value in config.items() if key != "auto_map"}
     if chat.template not in ("auto", "none"):
-        tokenizer.chat_template = chat.template
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:  # on a full disk the tokenizers library raises a bare Exception
-        raise OSError(str(error)) from None
+        patched["chat_template"] = chat.template
+        (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+    elif (base / templates).is_dir():
+        shutil.copytree(base / templates, folder / templates, copy_function=shutil.copyfile)
+    if model_files.round_trip_mistake(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)):
+        patched |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if patched != config:
+        atomic.replace_json(path, patched)
 
 
 def _changing(models: Iterable[Model]) -> list[Model]:

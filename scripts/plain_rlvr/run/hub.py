@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import transformers
 
 from plain_rlvr.data import functions, sources
 from plain_rlvr.data.files import Source
@@ -22,6 +20,17 @@ def rows_from_first_rank(ranks: Ranks, flags: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         functions.shared = {}
+
+
+def pin_commits(ranks: Ranks, models: dict[str, str]) -> dict[str, str]:
+    """Replace each Hub id among the values by `ID@COMMIT`. Rank 0 asks the Hub, so that all ranks read one commit."""
+    commits = {}
+    for name, model in models.items() if ranks.rank == 0 else ():
+        files = model_files.locate(model)
+        if not (files.updates or files.options["revision"] or Path(files.folder).exists()):
+            with suppress(OSError, ValueError, TypeError):  # reading its config will say what is wrong
+                commits[name] = f"{files.base}@{files.local_folder().name}"
+    return models | ranks.gather(commits)[0]
 
 
 @contextmanager
@@ -52,4 +61,4 @@ def one_rank_first(ranks: Ranks, models: list[str], data: list[str]) -> Iterator
 def _download(files: model_files.ModelFiles) -> str:
     """The folder in the Hub's cache that holds a model's files."""
     model_files.map_weights(files)
-    return str(Path(transformers.utils.cached_file(files.folder, "config.json")).parent)
+    return str(files.local_folder())

@@ -1,15 +1,19 @@
 """How a script loads its policy, references and critic. Each joins the set-up's models, which a checkpoint holds."""
 
-from plain_rlvr.console import warn
+from plain_rlvr.console import require
 from plain_rlvr.model.loading import load_network
 from plain_rlvr.model.model import AdaptersOff, MakeOptimizer, Model
 from plain_rlvr.model.model_files import check_reference, locate
 from plain_rlvr.run.setup import Setup
+from plain_rlvr.storage import saved_models
 
 
 def load_policy(setup: Setup, make_optimizer: MakeOptimizer | None) -> Model:
     """The model that samples. `make_optimizer` gets its trainable weights; without one it is frozen."""
-    return _load(setup, "policy", setup.args.model, make_optimizer)
+    policy, origin = _load(setup, "policy", setup.args.model, make_optimizer), setup.origins["policy"]
+    if "commit" in origin and policy.here:  # the weights are fetched now; export.py checks --base-model against them
+        origin["snapshot"] = saved_models.origin(str(locate(setup.args.model).local_folder()))["identity"]
+    return policy
 
 
 def load_reference(setup: Setup, source: str | None = None) -> Model:
@@ -26,7 +30,6 @@ def load_reference(setup: Setup, source: str | None = None) -> Model:
         return AdaptersOff("reference", network, None, setup.args, setup.plan, setup.ranks, setup.metrics)
     if source not in (model, *setup.references):
         check_reference(locate(model), locate(source))
-        warn(f"the memory plan has not counted {source}; pass it to common.Run as `reference`")
     earlier = sum(name.endswith("reference") for name in setup.models)
     return _load(setup, f"{earlier + 1}-reference" if earlier else "reference", source, None, moves)
 
@@ -38,6 +41,10 @@ def load_critic(setup: Setup, source: str, make_optimizer: MakeOptimizer) -> Mod
 
 def _load(setup: Setup, role: str, name: str, make_optimizer: MakeOptimizer | None, moves: bool = False) -> Model:
     args, plan, ranks, network = setup.args, setup.plan, setup.ranks, None
+    require(
+        name in setup.pinned or not setup.monitor.has_steps,
+        f"pass {name} to common.Run as `{role.rpartition('-')[2]}`, so that a resume loads the same weights",
+    )
     if ranks.is_critic if role == "critic" else ranks.is_actor:
         name, trains = setup.pinned.get(name, name), make_optimizer is not None
         network = load_network(role, name, args, plan, ranks, trains=trains, moves=moves)

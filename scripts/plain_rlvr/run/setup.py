@@ -9,12 +9,12 @@ import transformers
 from torch import Tensor
 
 from plain_rlvr import settings
-from plain_rlvr.console import warn
+from plain_rlvr.console import require, warn
 from plain_rlvr.data import sources
 from plain_rlvr.distributed import devices, machine
 from plain_rlvr.distributed.metrics import Metrics
 from plain_rlvr.distributed.ranks import Ranks
-from plain_rlvr.model import cpu
+from plain_rlvr.model import cpu, model_files
 from plain_rlvr.model.memory_plan import Plan
 from plain_rlvr.model.model import Model
 from plain_rlvr.rollout import vllm_options
@@ -25,7 +25,7 @@ from plain_rlvr.rollout.task import Task
 from plain_rlvr.run import checkpoint, hub, planning
 from plain_rlvr.run.recorder import Recorder
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import run_record, saved_models
+from plain_rlvr.storage import atomic, run_folder, run_record, saved_models
 
 
 class Setup:
@@ -50,14 +50,24 @@ class Setup:
             machine.make_deterministic()
         transformers.logging.disable_progress_bar()
         roles = planning.Roles(_references(args, reference, moving_reference), moving_reference, critic, critic_ranks)
-        self.pinned = {name: saved_models.pin(name) for name in filter(None, [args.model, critic, *roles.references])}
-        """The step that each named run folder had at the start."""
+        names = {"policy": args.model, "critic": critic} if critic else {"policy": args.model}
+        for number, name in enumerate((name for name in roles.references if name != args.model), 1):
+            names[f"reference model {number}"] = name
+        out = Path(args.out or "")
+        recorded = {name: saved_models.recorded_origin(out, name) for name in names.values()}
+        self.pinned = model_files.pinned = {name: _pin(out, name, origin) for name, origin in recorded.items()}
+        """What each model's name meant when the run began: a step of a run, or a commit on the Hub."""
         if args.dry_run or args.plan_for:
             planning.dry_run(args, planning.make_plan(args, roles))
 
         self.args, self.references, self.moving_reference = args, roles.references, moving_reference
         self.interrupted = threading.Event()
         self.ranks, self.plan, self.task = _prepare(args, roles, self.pinned, self._load_task)
+        self.origins = {role: _origin(name, self.pinned[name], recorded[name]) for role, name in names.items()}
+        """What config.json and the checkpoints record of each model."""
+        # A checkpoint replaces the critic's head, so it no longer matters which head the run began with.
+        if critic and not any(run_folder.saved_steps(out)):
+            model_files.check_value_head(model_files.locate(critic, "critic"))
         self.metrics = Metrics()
         self.backlog = Backlog(args.prompts_per_step, args.max_staleness) if args.rollout_budget else None
         self.state: dict[str, Any] = {"problems_drawn": 0}
@@ -109,6 +119,17 @@ class Setup:
     def _load_task(self, args: Args) -> Task:
         return Task(args, self.interrupted)
 
+    def _keep_models(self, run: Path, require_lock: Callable[[], None]) -> None:
+        """Link the models that other runs may delete into `run`, and read them from there. All ranks call this."""
+        kept = {}
+        for origin in self.origins.values():
+            if self.ranks.rank == 0 and "kept" in origin:
+                name, folder = origin["name"], run.resolve() / origin["kept"]
+                with atomic.explaining_write_errors(folder, require_lock):
+                    kept[name] = saved_models.keep(run, self.pinned[name])
+                require(kept[name] == str(folder), f"{name} was replaced while the run started; start again")
+        self.pinned.update(self.ranks.gather(kept)[0])
+
     def _restore(self, state: dict[str, Any]) -> None:
         """Take up a checkpoint's state. What the script has logged until now belongs to step 1, and is dropped."""
         checkpoint.restore_state(self.state, state)
@@ -126,11 +147,25 @@ def _references(args: Args, reference: bool | str | Sequence[str], moves: bool) 
     return list(dict.fromkeys(filter(None, [*own, *names])))
 
 
+def _pin(run: Path, name: str, recorded: dict[str, Any]) -> str:
+    """Resolve a model's name to the commit or the copy that `run` began with, or else to what it means now."""
+    has_copy = "kept" in recorded and (run / recorded["kept"] / "trace.json").exists()
+    return saved_models.find_origin(run, recorded) if has_copy or "commit" in recorded else saved_models.pin(name)
+
+
+def _origin(name: str, pinned: str, recorded: dict[str, Any]) -> dict[str, Any]:
+    """Describe the model `name`. A run's own copy is described as what it was copied from."""
+    origin = saved_models.origin(pinned)
+    is_copy = "kept" in origin and origin["kept"] == recorded.get("kept")
+    return (recorded if is_copy else origin) | {"name": name}
+
+
 def _prepare(
     args: Args, roles: planning.Roles, pinned: dict[str, str], load_task: Callable[[Args], Task]
 ) -> tuple[Ranks, Plan, Task]:
     """Start the ranks, then plan and read the task, with one download on each node."""
     ranks = planning.start_ranks(args, roles.critic_ranks)
+    pinned.update(hub.pin_commits(ranks, pinned))
     data = [args.data] if isinstance(args.data, str) else list(args.data)
     flags = dict.fromkeys(args.eval_data if args.eval_every else (), "--eval-data") | dict.fromkeys(data, "--data")
     with hub.rows_from_first_rank(ranks, flags), hub.one_rank_first(ranks, list(pinned), list(flags)):

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from plain_rlvr.console import require
+
 FindDamage = Callable[[Path], str | None]
 
 
@@ -56,6 +58,21 @@ def commit(path: Path, step: int, checksums: dict[str, str]) -> None:
     temporary.rename(path)
     _sync(path.parent)
     shutil.rmtree(_temporary(path, "old"), ignore_errors=True)
+
+
+def link_folder(source: Path, path: Path) -> None:
+    """Make `path` a folder of hard links to the files of `source`, or of copies where the file system allows none."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:
+            _sync(Path(shutil.copy(file, copy)))
+
+    temporary, manifest = begin(path), read_json(source / "manifest.json")
+    shutil.copytree(source, temporary, copy_function=link, dirs_exist_ok=True)
+    require(manifest == read_json(source / "manifest.json"), f"{source} was replaced while it was read; start again")
+    temporary.rename(path)
 
 
 def sync_and_checksum(path: Path) -> str:

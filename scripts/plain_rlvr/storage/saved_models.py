@@ -2,9 +2,12 @@
 
 A checkpoint holds only the trained tensors. So it is loaded as a base folder that transformers can read, plus updates
 to that folder's weights, which are either full tensors or LoRA adapters.
+
+A run that begins with another run's step keeps that step in its own bases/, since the other run may delete it.
 """
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from plain_rlvr import source_code
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import require
 from plain_rlvr.storage import atomic, run_folder, run_record
 from plain_rlvr.storage.tensor_files import open_tensors
 
@@ -46,8 +49,20 @@ def pin(name: str) -> str:
     return str(run / "model")
 
 
+def split_commit(name: str) -> tuple[str, str | None]:
+    """Split a pinned Hub model, `owner/model@COMMIT`, into its id and its commit. Any other name has no commit."""
+    match = re.fullmatch(r"(.+)@([0-9a-f]{40})", name)
+    return (match[1], match[2]) if match and not os.path.isdir(name) else (name, None)
+
+
 def origin(name: str) -> dict[str, Any]:
-    """A model's path for config.json and, for a folder, a hash of its weights. One that a run saved has its step."""
+    """Describe a model for config.json: a folder by a hash of its weights, and a Hub model by its commit.
+
+    A folder that a run may delete or replace also gets `kept`, the place of its copy in the run that uses it.
+    """
+    name, commit = split_commit(name)
+    if commit:
+        return {"path": name, "identity": None, "commit": commit}
     path = Path(name).expanduser()
     identity = None
     if (step := atomic.step_of(path)) is not None:
@@ -57,7 +72,53 @@ def origin(name: str) -> dict[str, Any]:
     elif path.is_dir():
         files = sorted([*path.glob("config.json"), *path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")])
         identity = f"files {source_code.digest(b''.join(_excerpt(x) for x in files if os.access(x, os.R_OK)))[:8]}"
-    return {"path": str(path.resolve()) if path.is_dir() else name, "identity": identity}
+    found = {"path": str(path.resolve()) if path.is_dir() else name, "identity": identity}
+    if step is not None and any(run_of(str(folder)) for folder in path.resolve().parents[:2]):
+        found["kept"] = _kept_as(found)
+    return found
+
+
+def _kept_as(model: dict[str, Any]) -> str:
+    """Name the copy of a model within a run, such as bases/step_40_9f3a01bc."""
+    return "bases/" + re.sub(r"\W+", "_", str(model["identity"]))
+
+
+def keep(run: Path, name: str) -> str:
+    """Link another run's step, and the saved steps that it builds on, into `run`. Return the copy's folder.
+
+    The copy's trace.json holds the result of `trace`, which would otherwise need the other run's folder.
+    """
+
+    def link(folder: str | Path) -> dict[str, Any]:
+        model = origin(str(folder))
+        if "kept" in model and not (run / model["kept"]).exists():
+            atomic.link_folder(Path(model["path"]), run / model["kept"])
+        return model
+
+    kept, traces = run.resolve() / link(name)["kept"], {}
+    for role in ("policy", "critic"):
+        base, updates = trace(name, role)
+        traces[role] = link(base), [(link(checkpoint)["kept"], stem) for checkpoint, stem in updates]
+    atomic.replace_json(kept / "trace.json", traces)
+    return str(kept)
+
+
+def recorded_origin(run: Path, name: str) -> dict[str, Any]:
+    """Find the origin that a launch of `run` recorded for the model `name`. The newest launch wins."""
+    config = run_record.read_config(run) if run_of(str(run)) == run else {}
+    for launch in [config, *reversed(config.get("earlier", []))]:
+        for model in launch.get("origins", {}).values():
+            if name in (model.get("name"), model["path"]) or os.path.realpath(name) == model["path"]:
+                return model
+    return {}
+
+
+def find_origin(run: Path, model: dict[str, Any]) -> str:
+    """Find a model that `run` recorded: the run's own copy, the commit on the Hub, or else the recorded folder."""
+    kept = run.resolve() / _kept_as(model)
+    if (kept / "trace.json").exists() or (kept / "config.json").exists():
+        return str(kept)
+    return f"{model['path']}@{model['commit']}" if "commit" in model else run_record.locate(run, model["path"])
 
 
 def _excerpt(path: Path) -> bytes:
@@ -85,33 +146,56 @@ def trace(name: str, role: str = "policy", base: str | None = None) -> tuple[str
     `base` is the model that the run began with, if it is no longer where the run recorded it.
     """
     name = pin(name)
+    checkpoint = Path(name).expanduser()
+    if checkpoint.parent.name == "bases" and (checkpoint / "trace.json").is_file():  # a copy that `keep` made
+        owner = checkpoint.parent.parent
+        recorded, steps = atomic.read_json(checkpoint / "trace.json")[role]
+        path = find_origin(owner, recorded)
+        require(_is_same(path, recorded), f"{name} builds on {path}, which is gone or has changed; restore it")
+        return path, [(owner / kept, stem) for kept, stem in steps]
     if (run := run_of(name)) is None:
         return name, []
-    checkpoint = Path(name).expanduser()
     stem = role if any(checkpoint.glob(f"{role}*.safetensors")) else "policy"
     try:
         has_adapters = any(".lora_" in tensor for tensor in _open(checkpoint, stem))
         progress = atomic.read_json(checkpoint / "progress.json")
     except (OSError, ValueError, SafetensorError):
         raise SystemExit(f"error: {checkpoint} is damaged; name another of its run's checkpoints") from None
-    if not has_adapters:
-        return trace(base)[0] if base else _architecture(run, stem), [(checkpoint, stem)]
     recorded = progress.get("origins", _origins(run))[stem]
-    path = pin(base) if base else run_record.locate(run, recorded["path"])
-    has_base = not _is_gone(path) and recorded["identity"] in (None, origin(path)["identity"])
+    is_on_hub = "origins" in progress and not os.path.isabs(recorded["path"])
+    path = _check_base(pin(base), recorded, is_on_hub) if base else find_origin(run, recorded)
+    if not has_adapters:
+        return trace(path)[0] if base else _architecture(run, stem), [(checkpoint, stem)]
+    has_base = bool(base) or _is_same(path, recorded)
     is_exported = (
         stem == "policy" and atomic.step_of(run / "model") == atomic.step_of(checkpoint) and _opens(run / "model")
     )
-    adapters = f"{checkpoint} has adapters for {recorded['path']}"
-    if base:
-        if not has_base:
-            warn(f"{adapters}, whose files were not those of {base}")
-    elif is_exported and (not has_base or atomic.read_json(run / "model/config.json")["dtype"] == "float32"):
+    if is_exported and not base and (not has_base or atomic.read_json(run / "model/config.json")["dtype"] == "float32"):
         return str(run / "model"), []
-    else:
-        require(has_base, f"{adapters}, which is gone or has moved on. {_NAME_THE_BASE}")
+    require(has_base, f"{checkpoint} has adapters for {path}, which is gone or has moved on. {_NAME_THE_BASE}")
     folder, updates = trace(path, stem)
     return folder, [*updates, (checkpoint, stem)]
+
+
+def _is_same(name: str, recorded: dict[str, Any]) -> bool:
+    return not _is_gone(name) and recorded["identity"] in (None, origin(name)["identity"])
+
+
+def _check_base(base: str, recorded: dict[str, Any], is_on_hub: bool) -> str:
+    """Refuse a --base-model that is not the recorded model, and return the name to load it by."""
+    on_hub = f"{recorded['path']}@{recorded.get('commit')}"
+    if "commit" in recorded and base in (recorded["path"], on_hub):
+        return on_hub
+    identity = recorded.get("snapshot", recorded["identity"])
+    require(
+        identity or not is_on_hub or base == recorded["path"],
+        f"the run recorded nothing to check --base-model {base} by; leave that flag out to use {recorded['path']}",
+    )
+    require(
+        identity in (None, origin(base)["identity"]),
+        f"--base-model {base} has other files than {recorded['path']} had when the run began; name a copy of that",
+    )
+    return base
 
 
 def updater(updates: Updates, lm: Any) -> Callable[[str, Tensor], Tensor]:
@@ -148,11 +232,11 @@ def _architecture(run: Path, stem: str) -> str:
 
 def first_model(run: Path, stem: str) -> str:
     """The model that a run began with. If that was a checkpoint, one with the same architecture and buffers."""
-    path = run_record.locate(run, _origins(run)[stem]["path"])
+    path = find_origin(run, _origins(run)[stem])
     if earlier := run_of(path):
         return _architecture(earlier, stem if stem in _origins(earlier) else "policy")
     require(not _is_gone(path), f"the run in {run} began with {path}, which is gone. {_NAME_THE_BASE}")
-    return path
+    return trace(path, stem)[0]
 
 
 def _is_gone(name: str) -> bool:
