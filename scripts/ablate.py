@@ -266,6 +266,7 @@ def train_all(args: Args, flags: list[str], full: Any, variants: list[Variant]) 
         out = _run_folder(args, variant, seed)
         own_flags = [*variant.flags.split(), "--seed", str(seed), "--out", str(out)]
         if is_shared and variant.shares_pretraining:
+            own_flags += ["--steps", str(full.steps), "--save-every", str(full.save_every)]  # not the pretraining's
             own_flags += _continue_from(_run_folder(args, pretraining, seed), out)
         script = str(COMMANDS.parent / f"{args.paper}.py")
         _train([sys.executable, script, *flags, *own_flags], out, max(1, (os.cpu_count() or 1) // jobs))

@@ -15,7 +15,7 @@ import tyro
 from matplotlib.figure import Figure
 
 import ablate
-from plain_rlvr.console import say
+from plain_rlvr.console import say, user_error
 from plain_rlvr.run.seeds import difference, estimate
 
 _NAMES = ["PPO, λ = 0.95", "PPO, λ = 1", "VAPO"]
@@ -65,7 +65,7 @@ def plot(logs: dict[int, list[list[ablate.Log]]]) -> Figure:
 
 def main(args: Args, flags: list[str]) -> None:
     if not args.lengths or min(args.lengths) < 1:
-        raise SystemExit("error: --lengths needs at least one length, and each must be at least 1")
+        raise user_error("--lengths needs at least one length, and each must be at least 1")
     logs = {}
     for length in sorted(args.lengths):
         own = ablate.Args(paper="vapo", seeds=args.seeds, out=args.out, jobs=args.jobs, length=length)

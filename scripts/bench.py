@@ -36,6 +36,7 @@ import tyro
 
 import prepare
 from plain_rlvr import use_own_scripts
+from plain_rlvr.console import user_error
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
 from plain_rlvr.rollout import torch_engine
@@ -310,9 +311,9 @@ def _compare(args: Args, name: str, rate: float) -> None:
 
 def main(args: Args) -> None:
     if set(args.work) != {"sampling"} and not importlib.util.find_spec("trl"):
-        raise SystemExit("error: TRL is not installed; pip install '.[bench]'")
+        raise user_error("TRL is not installed; pip install '.[bench]'")
     if args.steps < 1 or args.trl_micro_batch not in (None, 1, 2, 4, 8, 16, 32):
-        raise SystemExit("error: --steps must be at least 1, and --trl-micro-batch must divide a step's 32 responses")
+        raise user_error("--steps must be at least 1, and --trl-micro-batch must divide a step's 32 responses")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL would report each run
     rate = _matrix_rate()
     machine = torch.cuda.get_device_name() if _ON_GPU else f"{torch.get_num_threads()} CPU threads"

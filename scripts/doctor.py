@@ -129,6 +129,7 @@ def _write_task(folder: Path, question: str) -> None:
     torch.manual_seed(0)
     vocabulary = {token: index for index, token in enumerate(["</s>", *"0123456789.+="])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.decoder = tokenizers.decoders.Fuse()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder / "model")
     shape = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
     config = transformers.Qwen2Config(vocab_size=64, num_hidden_layers=2, eos_token_id=0, **shape)

@@ -13,7 +13,7 @@ from typing import Any
 
 import tyro
 
-from plain_rlvr.console import require, say
+from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.data.problems import Problems, load
 from plain_rlvr.data.prompts import encode, render
@@ -62,7 +62,7 @@ def _write(problems: Sequence[Problem], path: Path) -> None:
                 row |= {name: value for name, value in problem.row.items() if name not in row}
                 print(json.dumps(row, ensure_ascii=False), file=file)
     except OSError as error:
-        raise SystemExit(f"error: --out {path}: {error.strerror}; give a file in a writable folder") from None
+        raise user_error(f"--out {path}: {error.strerror}; give a file in a writable folder") from None
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 
 from plain_rlvr import COMMANDS, settings, source_code, use_own_scripts
-from plain_rlvr.console import require, say, warn
+from plain_rlvr.console import require, say, user_error, warn
 from plain_rlvr.distributed import devices, launch, machine
 from plain_rlvr.run.replay import Finished, RecordedSampler, Replay, ReplayRun
 from plain_rlvr.run.replayable import RecordedRun
@@ -72,7 +72,7 @@ def _run_script(replay: Replay) -> None:
             for name in sys.modules.keys() - modules:  # the script's own modules hold on to the stand-in
                 if str(getattr(sys.modules[name], "__file__", "")).startswith(str(source)):
                     del sys.modules[name]
-    raise SystemExit(f"error: the script ended before step {replay.span.last}")
+    raise user_error(f"the script ended before step {replay.span.last}")
 
 
 def _why_bits_may_differ(launches: list[dict[str, Any]]) -> str | None:
@@ -108,7 +108,7 @@ def _replay(replay: Replay) -> None:
     else:
         say("\n".join(map(str, replay.findings)))
         cause = f"the weights' digest differs after step {unequal[0]}" if unequal else "see above"
-        raise SystemExit(f"error: step {step} disagrees, though it should repeat bit for bit here: {cause}")
+        raise user_error(f"step {step} disagrees, though it should repeat bit for bit here: {cause}")
 
 
 def _replay_on_ranks(replay: Replay) -> None:

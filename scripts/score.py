@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from plain_rlvr.console import say, warn
+from plain_rlvr.console import say, user_error, warn
 from plain_rlvr.data.cells import Problem, as_answer, as_messages, as_prompt, to_json_types
 from plain_rlvr.data.code_rows import published_tests
 from plain_rlvr.data.files import parse_json
@@ -65,7 +65,7 @@ def _read_problems(path: str) -> list[Problem]:
     try:
         lines = Path(path).read_bytes().splitlines()
     except OSError as error:
-        raise SystemExit(f"error: cannot read {path}: {error.strerror}; give a JSONL file") from None
+        raise user_error(f"cannot read {path}: {error.strerror}; give a JSONL file") from None
     problems = []
     advice = 'each line must look like {"response": "...", "answer": ...}'
     for number, line in enumerate(lines, start=1):
@@ -74,18 +74,18 @@ def _read_problems(path: str) -> list[Problem]:
         try:
             row = parse_json(line.decode("utf-8-sig"))
         except ValueError as error:
-            raise SystemExit(f"error: {path}, line {number} is not JSON ({error}); {advice}") from None
+            raise user_error(f"{path}, line {number} is not JSON ({error}); {advice}") from None
         if not isinstance(row, dict) or not isinstance(row.get("response"), str):
-            raise SystemExit(f'error: {path}, line {number} has no "response" text; {advice}')
+            raise user_error(f'{path}, line {number} has no "response" text; {advice}')
         if "answer" not in row:
-            raise SystemExit(f'error: {path}, line {number} has no "answer"; {advice}')
+            raise user_error(f'{path}, line {number} has no "answer"; {advice}')
         try:
             answer = None if row["answer"] is None else as_answer(row["answer"], "answer")
             problems.append(Problem(as_prompt(row.get("prompt")), answer, to_json_types(row)))
         except ValueError as error:
-            raise SystemExit(f"error: {path}, line {number}: {error}") from None
+            raise user_error(f"{path}, line {number}: {error}") from None
     if not problems:
-        raise SystemExit(f"error: {path} has no rows; {advice}")
+        raise user_error(f"{path} has no rows; {advice}")
     return problems
 
 

@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from plain_rlvr.console import require, say, warn
+from plain_rlvr.console import require, say, user_error, warn
 from plain_rlvr.run import viewer
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         size = out.write_bytes(viewer.page(data).encode())
     except OSError as error:
-        raise SystemExit(f"error: {error.filename or out}: {error.strerror}; check RUN and --out") from None
+        raise user_error(f"{error.filename or out}: {error.strerror}; check RUN and --out") from None
     for note in data["notes"]:
         warn(note)
     say(f"wrote {out} ({size / 1e6:.1f} MB)")

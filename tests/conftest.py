@@ -44,6 +44,8 @@ def forget_the_launched_script():
     yield
     if launch := sys.modules.get("plain_rlvr.distributed.launch"):
         launch.callers.clear()
+    if model_files := sys.modules.get("plain_rlvr.model.model_files"):
+        model_files.pinned = {}
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,12 @@ def warn(text: str) -> None:
 def require(condition: object, message: str) -> None:
     """End the program with a message, and no traceback, unless the condition holds."""
     if not condition:
-        raise SystemExit(f"error: {printable(message)}")
+        raise user_error(message)
+
+
+def user_error(message: str) -> SystemExit:
+    """Make the exception that ends the program with a message and no traceback."""
+    return SystemExit(f"error: {printable(message)}")
 
 
 def flag(setting: str) -> str:

@@ -120,3 +120,11 @@ def test_seeds_are_a_mean_in_a_band_and_any_metric_can_be_named(tmp_path, monkey
     assert {tuple(point) for point in band.get_paths()[0].vertices} == {(1, 1), (1, 3), (2, 2), (2, 4)}
     with pytest.raises(SystemExit, match="no run has --metric own/y; there are own/x"):
         plot.plot(runs, tmp_path / "x.png", ["own/y"])
+
+
+def test_no_name_in_an_error_can_steer_the_terminal(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "a\x1b[2J": 1}) + "\n")
+    for run, metrics in [(tmp_path, ["b\x1b[2J"]), (tmp_path / "c\x1b[2J", [])]:
+        with pytest.raises(SystemExit, match=r"\\x1b\[2J") as refusal:
+            curves.plot([run], tmp_path / "out.png", metrics)
+        assert "\x1b" not in str(refusal.value)

@@ -103,14 +103,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, unbroken, call, folder
 
 
 def test_a_disk_that_fills_at_the_tokenizer_leaves_no_partial_model(tmp_path):
-    save = transformers.PreTrainedTokenizerFast.save_pretrained
-
-    def save_on_a_full_disk(tokenizer, folder):
-        (folder / "tokenizer.json").symlink_to("/dev/full")
-        save(tokenizer, folder)
-
     with (
-        mock.patch.object(transformers.PreTrainedTokenizerFast, "save_pretrained", save_on_a_full_disk),
+        mock.patch.object(shutil, "copyfile", side_effect=OSError(errno.ENOSPC, "No space left on device")),
         pytest.raises(SystemExit, match="cannot write .*model: No space left"),
     ):
         tiny.train("grpo", tmp_path, "--steps 1")
@@ -291,7 +285,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         (common.Sampler, "rollout", 2, False),
         (common.Sampler, "rollout", 2, True),
         (tensor_files, "save_file", 1, False),
-        (transformers.PreTrainedTokenizerFast, "save_pretrained", 1, True),  # which makes its folder anew
+        (shutil, "copyfile", 1, True),  # of the tokenizer
     ],
 )
 def test_a_run_whose_folder_is_taken_away_writes_no_more(tmp_path, unbroken, owner, name, call, is_replaced):

@@ -198,21 +198,6 @@ def test_a_run_as_critic_gives_its_trained_critic(tmp_path, flags):
     assert trained.abs().max() > 0.02
 
 
-def test_a_run_notices_that_its_base_has_moved_on_or_been_pruned(tmp_path):
-    base, flags = tmp_path / "base", "--lora-rank 2 --save-every 1"
-    tiny.train("grpo", base, "--steps 1")
-    tiny.train("grpo", tmp_path / "run", f"{flags} --model {base} --steps 1")
-    tiny.train("grpo", base)
-    with pytest.raises(SystemExit, match="--model was .*step_1.* now .*step_2"):
-        tiny.train("grpo", tmp_path / "run", f"{flags} --model {base}")
-    assert len(tiny.train("grpo", tmp_path / "run", f"{flags} --model {base}/checkpoints/step_1")) == 2
-    tiny.train("grpo", base, "--steps 3")
-    with pytest.raises(SystemExit, match="pruned"):
-        tiny.train("grpo", tmp_path / "run", f"{flags} --model {base}/checkpoints/step_1 --steps 3")
-    with pytest.raises(SystemExit, match="step_1.*gone or has moved on"):
-        export.main(f"{tmp_path}/run/checkpoints/step_1", tmp_path / "out")
-
-
 def test_the_best_policy_is_kept_across_a_resume(tmp_path):
     accuracies = iter([0.1, 0.5, 0.3, 0.5, 0.2])
     with mock.patch.object(

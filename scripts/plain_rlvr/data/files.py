@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plain_rlvr.console import printable
+from plain_rlvr.console import user_error
 
 MAX_ROW_SIZE = 64_000_000
 """The largest row, in characters of a text file or bytes of an Arrow table."""
@@ -71,7 +71,7 @@ class Source:
 
     def fail(self, cause: str, advice: str) -> NoReturn:
         """Stop with a message for the user and no traceback."""
-        raise SystemExit(printable(f"error: {self.flag} {self.name}: {cause}; {advice}"))
+        raise user_error(f"{self.flag} {self.name}: {cause}; {advice}")
 
 
 class WrittenFloat(float):

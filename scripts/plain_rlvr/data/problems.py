@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.data import prompts, sources
 from plain_rlvr.data.cells import Answer, ChatFormat, Problem, Prompt, to_json_types
 from plain_rlvr.data.columns import KNOWN_NAMES, Columns, if_present, match_columns
@@ -79,7 +79,7 @@ def load(
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
-        raise SystemExit(f"error: --encoding {encoding!r} is unknown; give a name such as gbk or cp1251") from None
+        raise user_error(f"--encoding {encoding!r} is unknown; give a name such as gbk or cp1251") from None
     chat = prompts.chat_format(chat_template, chat_template_kwargs, continue_final_message, template_date)
     template = PromptTemplate(prompt_template) if prompt_template else None
     converts_tests = converts_tests and answer_key != "none"
@@ -265,8 +265,8 @@ class _StoredProblems(Sequence[Problem]):
             self._file.write(b"".join(self._unwritten))
             self._file.flush()
         except OSError as error:
-            raise SystemExit(
-                f"error: cannot hold the problems in {tempfile.gettempdir()} ({error.strerror}); "
+            raise user_error(
+                f"cannot hold the problems in {tempfile.gettempdir()} ({error.strerror}); "
                 "set TMPDIR to a folder with more room"
             ) from None
         self._unwritten.clear()

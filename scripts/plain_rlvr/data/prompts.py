@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import date
 from typing import Any
 
-from plain_rlvr.console import printable, require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.data.cells import ChatFormat, Problem, Prompt, as_messages, map_arguments
 from plain_rlvr.data.templates import read_template
 
@@ -24,7 +24,7 @@ def chat_format(template: str, kwargs: str, continues: bool, day: str | None = N
     try:
         today = date.fromisoformat(day) if day else date.today()
     except ValueError:
-        raise SystemExit(f"error: --template-date {day} is not a day such as 2025-03-17") from None
+        raise user_error(f"--template-date {day} is not a day such as 2025-03-17") from None
     try:
         variables = json.loads(kwargs or "{}")
     except ValueError:
@@ -259,6 +259,4 @@ def _apply_template(messages: list[dict[str, str]], tokenizer: Any, chat: ChatFo
     except Exception as error:  # A template is a program, and may raise anything.
         roles = ", ".join(message["role"] for message in messages)
         problem = f"the chat template refuses a prompt with the roles {roles} ({str(error)[:300]})"
-        raise SystemExit(
-            f"error: {printable(problem)}; change those messages, --system-prompt or --chat-template"
-        ) from None
+        raise user_error(f"{problem}; change those messages, --system-prompt or --chat-template") from None

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.data.files import Row, Source, encoding_of, first_line
 
 
@@ -15,7 +15,7 @@ def read_template(path: str, flag: str) -> str:
         file = Path(path).expanduser()
         return file.read_text(encoding_of(Source(path, flag), file))
     except (OSError, UnicodeError) as error:
-        raise SystemExit(f"error: {flag} {path}: cannot read it ({first_line(error)}); give a UTF-8 file") from None
+        raise user_error(f"{flag} {path}: cannot read it ({first_line(error)}); give a UTF-8 file") from None
 
 
 class PromptTemplate:
@@ -31,7 +31,7 @@ class PromptTemplate:
         try:
             self._template = jinja.from_string(text)
         except jinja2.TemplateSyntaxError as error:
-            raise SystemExit(f"error: --prompt-template is not valid Jinja in line {error.lineno}: {error}") from None
+            raise user_error(f"--prompt-template is not valid Jinja in line {error.lineno}: {error}") from None
         self.names = jinja2.meta.find_undeclared_variables(jinja.parse(text))
         require(self.names, f"--prompt-template {given!r} is no file, or names no column as in '{{{{ question }}}}'")
         self.text = text

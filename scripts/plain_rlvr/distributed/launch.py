@@ -17,7 +17,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from plain_rlvr.console import outlive_readers, require
+from plain_rlvr.console import outlive_readers, require, user_error
 from plain_rlvr.distributed import devices
 from plain_rlvr.settings import Args, ArgsT
 
@@ -50,8 +50,8 @@ def launch(main: Callable[[ArgsT], None], args: ArgsT) -> None:
                 raise SystemExit(message) from None
             if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):  # vLLM's wording
                 raise
-            raise SystemExit(
-                f"error: out of GPU memory ({str(error).split('. ')[0]}). Lower --micro-batch-tokens, --vllm-share "
+            raise user_error(
+                f"out of GPU memory ({str(error).split('. ')[0]}). Lower --micro-batch-tokens, --vllm-share "
                 "or --max-new-tokens, or add --activation-checkpointing True, --offload True, --parallel fsdp or "
                 "--lora-rank 32"
             ) from None

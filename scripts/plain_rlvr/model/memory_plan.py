@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from plain_rlvr.console import flag, require
+from plain_rlvr.console import flag, require, user_error
 from plain_rlvr.model import cpu
 from plain_rlvr.model.memory_terms import (
     GIB,
@@ -38,7 +38,7 @@ def parse_hardware(text: str) -> tuple[int, float]:
     """Read `64x80` as 64 GPUs of 80 GiB each."""
     match = re.fullmatch(r"(\d+)x(\d+(?:\.\d+)?)(?:gi?b)?", text.strip().lower())
     if match is None or int(match[1]) == 0 or float(match[2]) == 0:
-        raise SystemExit(f"error: cannot read --plan-for {text}; give a GPU count and the GB of each, such as 64x80")
+        raise user_error(f"cannot read --plan-for {text}; give a GPU count and the GB of each, such as 64x80")
     return int(match[1]), float(match[2])
 
 
@@ -115,11 +115,11 @@ def _check(job: Job) -> None:
     if size is None or size == 1:
         return
     if job.engine != "vllm":
-        raise SystemExit(f"error: --tensor-parallel {size} needs vLLM; drop the flag, or pass --engine vllm")
+        raise user_error(f"--tensor-parallel {size} needs vLLM; drop the flag, or pass --engine vllm")
     possible = _tensor_parallel_sizes(job)
     if size not in possible:
-        raise SystemExit(
-            f"error: --tensor-parallel {size} cannot split {job.actor_ranks} sampling rank(s), {job.policy.heads} "
+        raise user_error(
+            f"--tensor-parallel {size} cannot split {job.actor_ranks} sampling rank(s), {job.policy.heads} "
             f"attention heads and {job.policy.kv_heads} KV heads evenly; use one of {possible}"
         )
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from plain_rlvr.console import user_error
 from plain_rlvr.distributed.devices import GIB
 from plain_rlvr.model import attention
 from plain_rlvr.model.logprobs import LOGITS_PER_CHUNK, has_plain_head
@@ -117,7 +118,7 @@ def measure(config: Any, *, critic: bool = False) -> Shape:
             )
     except ValueError:
         flag = "the critic" if critic else "--model"
-        raise SystemExit(f"error: {flag} is a {config.model_type} model; use a causal language model") from None
+        raise user_error(f"{flag} is a {config.model_type} model; use a causal language model") from None
     head = 0 if critic else model.get_output_embeddings().weight.numel()
     is_chunked = critic or has_plain_head(model)
     is_eager = model.config._attn_implementation == "eager"  # noqa: SLF001 (transformers has no getter)

@@ -20,7 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import require, user_error, warn
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.data.prompts import end_of_turn
 from plain_rlvr.model import attention
@@ -104,7 +104,7 @@ class ModelFiles:
             return transformers.AutoConfig.from_pretrained(self.folder, **self.options)
         except Exception as error:  # A damaged config raises errors of many types.
             reason = _explain_failure(full_name(self.base), error)
-            raise SystemExit(f"error: {self.flag} {self.name}: {reason}") from None
+            raise user_error(f"{self.flag} {self.name}: {reason}") from None
 
     @property
     def is_multimodal(self) -> bool:
@@ -147,13 +147,11 @@ class ModelFiles:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **self.options)
             folder, backend = self.local_folder(), transformers.TokenizersBackend
-            # SmolLM2 keeps AutoTokenizer's ids. Its file differs only in how it splits whitespace before a digit.
-            is_smollm2 = isinstance(tokenizer, transformers.GPT2Tokenizer) and len(tokenizer) == 49152
-            if (folder / "tokenizer.json").is_file() and type(tokenizer) is not backend and not is_smollm2:
+            if (folder / "tokenizer.json").is_file() and type(tokenizer) is not backend:
                 tokenizer = backend.from_pretrained(folder, trust_remote_code=False, **tokenizer.special_tokens_map)
         except Exception as error:  # The tokenizers library raises a bare Exception.
             reason = str(error).splitlines()[0]
-            raise SystemExit(f"error: --model {self.name} has no usable tokenizer: {reason}") from None
+            raise user_error(f"--model {self.name} has no usable tokenizer: {reason}") from None
         has_files = len(tokenizer) > len(tokenizer.added_tokens_decoder)  # without files, transformers builds one
         require(has_files, f"--model {self.name} has no tokenizer files; save its tokenizer into the same folder")
         mistake = round_trip_mistake(tokenizer)
@@ -284,7 +282,7 @@ def _from_pretrained(files: ModelFiles, config: Any) -> tuple[Any, dict[str, Any
             **files.options,
         )
     except (OSError, ValueError, SafetensorError) as error:
-        raise SystemExit(f"error: cannot load the weights of {files.base}: {str(error).splitlines()[0]}") from None
+        raise user_error(f"cannot load the weights of {files.base}: {str(error).splitlines()[0]}") from None
 
 
 def map_weights(files: ModelFiles) -> Any:

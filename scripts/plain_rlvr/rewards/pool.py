@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from plain_rlvr import COMMANDS, python_command, source_code
-from plain_rlvr.console import printable
+from plain_rlvr.console import user_error
 from plain_rlvr.rewards.episodes import Question
 from plain_rlvr.rewards.values import Reward
 from plain_rlvr.rewards.worker import STOP_SIGNALS, Clock, Failure, Result
@@ -66,9 +66,9 @@ class Pool:
         cancelled: threading.Event | None = None,
     ) -> None:
         if workers is not None and workers < 1:
-            raise SystemExit(f"error: --reward-workers is {workers}; give a number from 1 up")
+            raise user_error(f"--reward-workers is {workers}; give a number from 1 up")
         if timeout is not None and not timeout > 0:
-            raise SystemExit(f"error: --reward-timeout is {timeout}; give a number of seconds above 0")
+            raise user_error(f"--reward-timeout is {timeout}; give a number of seconds above 0")
         self._reward = reward
         self._path, self._function = _locate(reward)
         self._lock = threading.Lock()
@@ -263,7 +263,7 @@ class Pool:
     def _loaded(self, reply: Any) -> Any:
         """Pass on a reply from a worker's start-up, or stop the run if it is a failure."""
         if isinstance(reply, Failure):
-            raise SystemExit(f"error: --reward {self._reward} cannot be used: {printable(reply.cause)}")
+            raise user_error(f"--reward {self._reward} cannot be used: {reply.cause}")
         return reply
 
 
@@ -369,8 +369,8 @@ def _locate(reward: str) -> tuple[Path, str]:
     if not path.exists() and COMMANDS / name in BUILT_IN.values():
         path = COMMANDS / name
     if not path.is_file() or path.suffix != ".py":
-        raise SystemExit(
-            f"error: --reward {reward}: there is no Python file {path}; "
+        raise user_error(
+            f"--reward {reward}: there is no Python file {path}; "
             f"give one of {', '.join(BUILT_IN)}, or FILE.py, or FILE.py:function"
         )
     return path.resolve(), function

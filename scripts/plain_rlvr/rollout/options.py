@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plain_rlvr import source_code
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import require, user_error, warn
 from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.rollout.response import Response, new_group
@@ -101,7 +101,7 @@ def _encode(
         tokens = prompts.encode_own_words(item, task.tokenizer, task.chat) + ending if isinstance(item, str) else item
         if not _are_ids(tokens, task.vocab_size):
             question = problem.question[:60]
-            raise SystemExit(f"error: {name} has {item!r:.80} for the problem {question!r}; give text or token ids")
+            raise user_error(f"{name} has {item!r:.80} for the problem {question!r}; give text or token ids")
         encoded.append(torch.as_tensor(tokens).to("cpu", torch.int32, copy=True))
     return encoded
 

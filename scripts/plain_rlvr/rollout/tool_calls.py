@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from plain_rlvr.console import printable, require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.data.templates import read_template
@@ -36,7 +36,7 @@ def reader(tokenizer: Any, chat: ChatFormat, file: str | None) -> Callable[[str,
                 return functools.partial(parse, form)
     problem = f"--response-template {file} does not read" if file else "no built-in form reads"
     advice = "correct it" if file else "describe it in a file, and name that with --response-template"
-    raise SystemExit(printable(f"error: {problem} this tool call of the chat template: {turn[-400:]!r}; {advice}"))
+    raise user_error(f"{problem} this tool call of the chat template: {turn[-400:]!r}; {advice}")
 
 
 def parse(form: dict[str, Any], turn: str, before: str, schemas: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
@@ -73,7 +73,7 @@ def _read_form(file: str) -> dict[str, Any]:
         form = json.loads(read_template(file, "--response-template"))
         ResponseParser(form, prefix="")
     except (ValueError, TypeError) as error:
-        raise SystemExit(printable(f"error: --response-template {file} is not valid ({error}); correct it")) from None
+        raise user_error(f"--response-template {file} is not valid ({error}); correct it") from None
     require("tool_calls" in form["fields"], f"--response-template {file} has no field tool_calls; add one")
     return form
 

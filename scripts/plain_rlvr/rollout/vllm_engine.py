@@ -9,7 +9,7 @@ import tempfile
 import threading
 from typing import Any
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.distributed import devices, machine
 from plain_rlvr.model import model_files
 from plain_rlvr.model.memory_plan import Plan
@@ -51,7 +51,7 @@ class VllmEngine:
         except Exception as error:  # An unknown argument or a bad value raises errors of many types.
             if not args.vllm_args:
                 raise
-            raise SystemExit(f"error: vLLM did not start with --vllm-args '{args.vllm_args}': {error}") from None
+            raise user_error(f"vLLM did not start with --vllm-args '{args.vllm_args}': {error}") from None
         self._dtype = plan.dtype
         # A reload warns of every layer that gets no weights, such as a tied LM head. `_fill` has its own check.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)

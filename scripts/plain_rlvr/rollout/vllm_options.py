@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.distributed import devices
 from plain_rlvr.model.memory_plan import Plan
 from plain_rlvr.settings import Args
@@ -42,7 +42,7 @@ def read(args: Args) -> dict[str, Any]:
     try:
         given = json.loads(args.vllm_args or "{}")
     except ValueError as error:
-        raise SystemExit(f"error: --vllm-args is not JSON ({error}); write '{{\"enforce_eager\": true}}'") from None
+        raise user_error(f"--vllm-args is not JSON ({error}); write '{{\"enforce_eager\": true}}'") from None
     require(isinstance(given, dict), """--vllm-args must be a JSON object, such as '{"enforce_eager": true}'""")
     refused = _REFUSED | {"--deterministic decides it": _NOT_DETERMINISTIC if args.deterministic else ""}
     for name, value in _flatten(given):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.model import model_files
@@ -125,7 +125,7 @@ def export_policy(
 def export_saved(name: str, out: Path, dtype_name: str, base_model: str | None = None) -> int:
     """Write the policy of a run or checkpoint to a new folder, and return its step. It streams the tensors."""
     if (run := saved_models.run_of(name)) is None:
-        raise SystemExit(f"error: {name} is neither a run folder nor one of its checkpoints")
+        raise user_error(f"{name} is neither a run folder nor one of its checkpoints")
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists; give a new folder")
     name, dtype = saved_models.pin(name), getattr(torch, dtype_name)
     saved_models.check_intact(name, ("policy",), base_model)

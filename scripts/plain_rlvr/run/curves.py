@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from plain_rlvr.console import warn
+from plain_rlvr.console import user_error, warn
 from plain_rlvr.storage.run_record import read_config, variant
 
 _Row = dict[str, Any]
@@ -66,12 +66,12 @@ def plot(runs: Sequence[Path], out: Path, keys: Sequence[str] = ()) -> None:
     with matplotlib.rc_context(_STYLE):
         figure = _draw(metrics, list(dict.fromkeys(keys)))
         if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise SystemExit(f"error: --out {out} does not name a picture; end it in .png, .svg or .pdf")
+            raise user_error(f"--out {out} does not name a picture; end it in .png, .svg or .pdf")
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(out, dpi=150)
         except OSError as error:
-            raise SystemExit(f"error: cannot write {out} ({error.strerror}); choose another --out") from None
+            raise user_error(f"cannot write {out} ({error.strerror}); choose another --out") from None
 
 
 def _experiment(run: Path) -> str:
@@ -91,7 +91,7 @@ def _read_metrics(run: Path) -> list[_Row]:
     """Read a run's rows. The last line may be incomplete, as the run may be writing it or may have been killed."""
     path = run / "metrics.jsonl"
     if not path.is_file():
-        raise SystemExit(f"error: {path} does not exist; pass the folder that a training script had as --out")
+        raise user_error(f"{path} does not exist; pass the folder that a training script had as --out")
     lines = path.read_bytes().rstrip().splitlines()
     rows = []
     for number, line in enumerate(lines, start=1):
@@ -127,11 +127,11 @@ def _draw(runs: _Runs, keys: list[str]) -> Figure:
     """Lay out the panels and fill them. A bare `Figure` needs no display and leaves pyplot's state alone."""
     present = _keys_with_data(runs)
     if absent := [key for key in keys if key not in present]:
-        raise SystemExit(f"error: no run has --metric {absent[0]}; there are {', '.join(sorted(present - {'step'}))}")
+        raise user_error(f"no run has --metric {absent[0]}; there are {', '.join(sorted(present - {'step'}))}")
     evaluations = [] if keys else sorted(key for key in present if _EVALUATION_KEY.fullmatch(key))
     keys = keys or [key for key in _TITLES if key in present or (key == _ACCURACY and evaluations)]
     if not keys:
-        raise SystemExit(f"error: there is nothing to draw in {', '.join(runs)} yet; wait for the first step to end")
+        raise user_error(f"there is nothing to draw in {', '.join(runs)} yet; wait for the first step to end")
 
     figure, panels = _lay_out(keys)
     palette = matplotlib.color_sequences["tab10" if len(runs) <= 10 else "tab20"]

@@ -21,7 +21,7 @@ from plain_rlvr.run import checkpoint, evaluation, recorder, replayable, report
 from plain_rlvr.run.evaluation import Evaluator
 from plain_rlvr.run.setup import Setup
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, resume, run_folder, run_record, saved_models, tensor_files
+from plain_rlvr.storage import atomic, resume, run_folder, run_record, tensor_files
 
 
 @dataclass
@@ -36,6 +36,8 @@ class _Snapshot:
 
 class Run(Setup):
     """A set-up with a run folder: it counts the steps, evaluates, logs, saves and resumes. Rank 0 keeps the folder."""
+
+    can_resume = True
 
     def __init__(
         self,
@@ -52,8 +54,6 @@ class Run(Setup):
         resume.keep_recorded(args)  # for settings that were made in Python
         super().__init__(args, reference, critic, critic_ranks, moving_reference)
         self._path, self.monitor.has_steps = Path(args.out), True
-        self._origins = {"policy": saved_models.origin(self.pinned[args.model])}
-        self._origins |= {"critic": saved_models.origin(self.pinned[critic])} if critic else {}
         self._folder = run_folder.RunFolder(self._path, not args.skip_checks) if self.ranks.rank == 0 else None
         self._require_lock = self._folder.require_lock if self._folder else lambda: None
 
@@ -74,6 +74,7 @@ class Run(Setup):
             say(f"{args.out} has finished its {args.steps} steps; a larger --steps extends it.")
             self.close()
             raise SystemExit(0)
+        self._keep_models(self._path, self._require_lock)
 
     def steps(self, sampler: Evaluator) -> Iterator[int]:
         """Load the newest checkpoint, or evaluate the untrained model, and count the remaining steps from 1."""
@@ -211,7 +212,7 @@ class Run(Setup):
 
     def _conclude(self, sampler: Evaluator, metrics: dict[str, Any], is_evaluated: bool = False) -> None:
         """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
-        progress = {"state": tensor_files.snapshot(self.state), "metrics": metrics, "origins": self._origins}
+        progress = {"state": tensor_files.snapshot(self.state), "metrics": metrics, "origins": self.origins}
         backlog = self.backlog.state_dict() | {"settings": self._backlog_settings()} if self.backlog else None
         self._snapshot = _Snapshot(progress, backlog, self._count_updates_from())
         due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
@@ -289,13 +290,12 @@ class Run(Setup):
         train, reward, on_cpu = self.task.train, self.task.reward, not devices.is_accelerator(self.ranks.device)
         assert train is not None
         contents = {"the script": name, "--data": train.fingerprint, "--reward": reward.fingerprint}
-        for number, other in enumerate((x for x in self.references if x != self.args.model), 1):
-            contents[f"reference model {number}"] = saved_models.origin(self.pinned[other])["identity"]
+        contents |= {role: x["identity"] for role, x in self.origins.items() if role.startswith("reference")}
         if file := self.args.response_template:
             contents["--response-template"] = source_code.digest_json(read_template(file, "--response-template"))
         facts = {
             "contents": contents,
-            "origins": self._origins,
+            "origins": self.origins,
             "chat_template": self.task.chat.template,
             "tokenizer": {
                 "vocabulary": source_code.digest_json(sorted(self.task.tokenizer.get_vocab().items())),

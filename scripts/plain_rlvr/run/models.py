@@ -42,7 +42,7 @@ def load_critic(setup: Setup, source: str, make_optimizer: MakeOptimizer) -> Mod
 def _load(setup: Setup, role: str, name: str, make_optimizer: MakeOptimizer | None, moves: bool = False) -> Model:
     args, plan, ranks, network = setup.args, setup.plan, setup.ranks, None
     require(
-        name in setup.pinned or not setup.monitor.has_steps,
+        name in setup.pinned or not setup.can_resume,
         f"pass {name} to common.Run as `{role.rpartition('-')[2]}`, so that a resume loads the same weights",
     )
     if ranks.is_critic if role == "critic" else ranks.is_actor:

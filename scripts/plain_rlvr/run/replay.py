@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from plain_rlvr.console import require, say
+from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
@@ -121,7 +121,7 @@ class ReplayRun(Setup):
         raise Finished
 
     def stop(self, message: str) -> NoReturn:
-        raise SystemExit(f"error: step {self._step + 1} disagrees: the script stopped, saying: {message}")
+        raise user_error(f"step {self._step + 1} disagrees: the script stopped, saying: {message}")
 
     def close(self) -> None:
         """There is nothing to close."""

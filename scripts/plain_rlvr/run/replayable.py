@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from plain_rlvr import COMMANDS
-from plain_rlvr.console import require, say
+from plain_rlvr.console import require, say, user_error
 from plain_rlvr.storage import atomic, run_folder, run_record, tensor_files
 
 
@@ -56,7 +56,7 @@ class RecordedRun:
     def refuse(self, step: int, reason: str, from_checkpoints: bool = False) -> NoReturn:
         spans = [span for span in map(self._span, self.digests) if isinstance(span, Span)]
         steps = [span.last for span in spans if not from_checkpoints or span.last == span.start + 1]
-        raise SystemExit(f"error: step {step} cannot be replayed: {reason}. The steps that can be: {_ranges(steps)}")
+        raise user_error(f"step {step} cannot be replayed: {reason}. The steps that can be: {_ranges(steps)}")
 
     def _span(self, step: int) -> Span | str:
         if step not in self.digests:

@@ -36,6 +36,8 @@ class Setup:
     the reference that starts from the policy can be changed by `update_from`, and is part of every checkpoint.
     """
 
+    can_resume = False
+
     def __init__(
         self,
         args: Args,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from plain_rlvr import python_command
+from plain_rlvr.console import user_error
 from plain_rlvr.sandbox.confinement import MAX_OUTPUT
 
 OPT_OUT = "PLAIN_RLVR_UNSAFE_CODE"
@@ -42,7 +43,7 @@ def seconds_per_test() -> int:
     """Read the CPU time that one test may use: 6 s, or 2 s under PLAIN_RLVR_CODE_SECONDS=2."""
     value = os.environ.get("PLAIN_RLVR_CODE_SECONDS", "6")
     if not value.isdecimal() or int(value) < 1:
-        raise SystemExit(f"error: PLAIN_RLVR_CODE_SECONDS is {value!r}; give a whole number of seconds, at least 1")
+        raise user_error(f"PLAIN_RLVR_CODE_SECONDS is {value!r}; give a whole number of seconds, at least 1")
     return int(value)
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 
 FindDamage = Callable[[Path], str | None]
 
@@ -33,8 +33,8 @@ def explaining_write_errors(path: Path, require_lock: Callable[[], None] = lambd
         shutil.rmtree(_temporary(path.resolve(), "new"), ignore_errors=True)
         if not isinstance(error, OSError):
             raise
-        raise SystemExit(
-            f"error: cannot write {path}: {error.strerror or error}. Earlier checkpoints are intact; "
+        raise user_error(
+            f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are intact; "
             "free some space or fix the permissions and run the same command again, or choose another --out"
         ) from None
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import require, user_error, warn
 from plain_rlvr.storage import atomic, run_record
 from plain_rlvr.storage.atomic import FindDamage, explaining_write_errors
 from plain_rlvr.storage.tracking import Tracker
@@ -37,14 +37,14 @@ class RunFolder:
         self._tracker: Tracker | None = None
         self.resume_step: int | None = None  # the newest good checkpoint's, once the folder is open
         if not (path / "config.json").exists() and any(os.path.exists(path / name) for name in _CONTENTS.split()):
-            raise SystemExit(f"error: {path} holds files that a run would replace, but no run; choose another --out")
+            raise user_error(f"{path} holds files that a run would replace, but no run; choose another --out")
         with explaining_write_errors(path):
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / "lock").open("w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lifts it when this process ends
         except BlockingIOError:
-            raise SystemExit(f"error: another run is using {path}; stop it, or choose another --out") from None
+            raise user_error(f"another run is using {path}; stop it, or choose another --out") from None
         except OSError as error:  # some cluster file systems have no locks
             require(
                 not needs_lock,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from plain_rlvr import COMMANDS, flag_table, source_code
-from plain_rlvr.console import flag, printable, require, warn
+from plain_rlvr.console import flag, printable, require, user_error, warn
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic
 
@@ -64,9 +64,9 @@ def read_config(run: Path) -> dict[str, Any]:
         config = atomic.read_json(run / "config.json")
         version = config["format_version"]
     except (OSError, ValueError, KeyError, TypeError):
-        raise SystemExit(f"error: {run / 'config.json'} is not the record of a run; choose another folder") from None
+        raise user_error(f"{run / 'config.json'} is not the record of a run; choose another folder") from None
     if version > FORMAT_VERSION:
-        raise SystemExit(f"error: {run} has format {version}, newer than this code's {FORMAT_VERSION}; upgrade")
+        raise user_error(f"{run} has format {version}, newer than this code's {FORMAT_VERSION}; upgrade")
     return config
 
 
@@ -113,7 +113,7 @@ def _changed_task(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         found.append(f"{len(now['left_out'])} training problems are left out, not {len(before.get('left_out', []))}")
     if before.get("code_seconds") not in (None, now["code_seconds"]):
         found.append(f"{CODE_SECONDS} was {before['code_seconds']}, now {now['code_seconds']}")
-    sets = {}
+    sets: dict[str, str] = {}
     for launch in launches(old):
         sets |= launch.get("task", {}).get("eval_contents", {})
     edited = [name for name, digest in now["eval_contents"].items() if sets.get(name, digest) != digest]
@@ -139,6 +139,7 @@ def variant(config: dict[str, Any]) -> dict[str, Any]:
     traits |= {flag(name): value for name, value in _settings(config) if flag_table.row(name).makes_variant}
     for role, origin in config.get("origins", {}).items():
         traits |= {f"{role} hash": origin["identity"]} if origin["identity"] else {role: origin["path"]}
+        traits |= {f"{role} commit": origin["commit"]} if "commit" in origin else {}
     traits["changed on a resume:"] = varying(map(_training_conditions, launches(config))) or "nothing"
     return traits | config.get("source", {})
 
@@ -259,15 +260,17 @@ def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
     return f"{path}{function}"
 
 
-def flags_to_repeat(config: dict[str, Any]) -> list[str]:
-    """A launch's flags. Where one names a run as a model, the step that this run had then is named instead."""
+def flags_to_repeat(config: dict[str, Any], run: Path | None = None) -> list[str]:
+    """A launch's flags, with each model named by the step or Hub commit that it had, or by its copy in `run`."""
     words = list(config["flags"] or ())
     if words and config["settings"].get("template_date"):
         words += ["--template-date", config["settings"]["template_date"]]
-    for role, origin in config["origins"].items():
-        is_saved_step = (origin["identity"] or "").startswith("step")
-        if words and is_saved_step and (role == "policy" or config["settings"].get("critic_model")):
-            words += ["--model" if role == "policy" else "--critic-model", origin["path"]]
+    for role, setting in {"policy": "model", "critic": "critic_model"}.items():
+        origin = config["origins"].get(role, {}) if words and config["settings"].get(setting) else {}
+        if "commit" in origin:
+            words += [flag(setting), f"{origin['path']}@{origin['commit']}"]
+        elif (origin.get("identity") or "").startswith("step"):
+            words += [flag(setting), str(run / origin["kept"]) if run and "kept" in origin else origin["path"]]
     return words
 
 
@@ -276,7 +279,7 @@ def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
     if not config.get("script") or config["flags"] is None:
         return _printable_command(config["command"])
     source = run.resolve() / "source"
-    words = [sys.executable, str(source / config["script"]), *flags_to_repeat(config)]
+    words = [sys.executable, str(source / config["script"]), *flags_to_repeat(config, run.resolve())]
     if config["reward_file"]:
         words += ["--reward", _copy_of_reward(run.resolve(), config)]
     variables = [f"OMP_NUM_THREADS={config['threads']}", f"PYTHONPATH={shlex.quote(str(COMMANDS.parent))}"]

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from plain_rlvr import source_code
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.storage import atomic, run_folder, run_record
 from plain_rlvr.storage.tensor_files import open_tensors
 
@@ -160,7 +160,7 @@ def trace(name: str, role: str = "policy", base: str | None = None) -> tuple[str
         has_adapters = any(".lora_" in tensor for tensor in _open(checkpoint, stem))
         progress = atomic.read_json(checkpoint / "progress.json")
     except (OSError, ValueError, SafetensorError):
-        raise SystemExit(f"error: {checkpoint} is damaged; name another of its run's checkpoints") from None
+        raise user_error(f"{checkpoint} is damaged; name another of its run's checkpoints") from None
     recorded = progress.get("origins", _origins(run))[stem]
     is_on_hub = "origins" in progress and not os.path.isabs(recorded["path"])
     path = _check_base(pin(base), recorded, is_on_hub) if base else find_origin(run, recorded)

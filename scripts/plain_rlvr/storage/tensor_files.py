@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from plain_rlvr.console import require
+from plain_rlvr.console import require, user_error
 from plain_rlvr.storage import atomic
 
 _TENSOR, _ITEMS = "$tensor", "$items"
@@ -145,8 +145,8 @@ def load_training_state(folder: Path, stem: str, weights: dict[str, Tensor], opt
     weights = {name: x for name, x in weights.items() if name in saved or isinstance(x, nn.Parameter)}
     wanted = {name: list(weight.shape) for name, weight in weights.items()}
     if wanted != {name: shape for name, shape in shapes.items() if ":" not in name}:
-        raise SystemExit(
-            f"error: the {stem} in {folder} has other weights than this run's; "
+        raise user_error(
+            f"the {stem} in {folder} has other weights than this run's; "
             "restore its --model and --lora-rank, or choose another --out"
         )
     for name, weight in weights.items():

@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from plain_rlvr.console import user_error
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic
 
@@ -32,7 +33,7 @@ class Tracker:
                 settings=wandb.Settings(console="off", save_code=False),  # either may hold a key
             )
         except wandb.Error as error:
-            raise SystemExit(f"error: --track: {error}. Run `wandb login`, or set WANDB_MODE=offline") from None
+            raise user_error(f"--track: {error}. Run `wandb login`, or set WANDB_MODE=offline") from None
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if step > self._state["step"]:  # wandb cannot take back steps that a resume repeats

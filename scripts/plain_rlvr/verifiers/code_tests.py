@@ -25,6 +25,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from plain_rlvr.console import user_error
 from plain_rlvr.sandbox import caller as sandbox
 from plain_rlvr.sandbox import leetcode
 from plain_rlvr.sandbox.confinement import MAX_OUTPUT
@@ -103,12 +104,12 @@ def check_setup() -> None:
     try:
         missing = sandbox.check_isolation()
     except RuntimeError as error:
-        raise SystemExit(f"error: {error}") from None
+        raise user_error(f"{error}") from None
     if missing:
         print(f"warning: {sandbox.OPT_OUT}=1, so generated code runs without {'; '.join(missing)}", file=sys.stderr)
     failure = sandbox.run({"kind": "script", "program": "import csv, numpy"}, b"", sandbox.seconds_per_test()).failure
     if failure is not None:
-        raise SystemExit(f"error: {sys.executable} cannot import NumPy in the sandbox ({failure}); try another Python")
+        raise user_error(f"{sys.executable} cannot import NumPy in the sandbox ({failure}); try another Python")
 
 
 # The three kinds of test. Each `run` returns whether the program passed, and whether it used up its time.
