@@ -129,7 +129,7 @@ def test_resuming_is_exact(runs, layout, job):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_moves_from_one_rank_to_several_and_back(runs, tmp_path, layout):
     moved = shutil.copytree(runs(layout) / "begun", tmp_path / "moved")
-    tiny.train("vapo", moved, "--steps 3")
+    tiny.train("vapo", moved, "--steps 3 --parallel auto --critic-ranks 0")
     states = [tiny.tensors(out / "checkpoints/step_3") for out in (moved, runs(None) / "stayed")]
     torch.testing.assert_close(*states, rtol=0, atol=1e-4)
 
@@ -215,7 +215,7 @@ def test_ranks_join_a_job_that_torchrun_has_set_up(tmp_path):
         port = listener.getsockname()[1]
         store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-        job |= os.environ | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+        job = os.environ | job | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
         command = tiny.command("vapo", tmp_path, "--critic-ranks 1")
         ranks = [subprocess.Popen(command, env=job | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
         for rank in ranks:

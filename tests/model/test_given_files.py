@@ -50,7 +50,7 @@ def test_the_tokenizer_is_the_one_in_tokenizer_json(tmp_path, kind, label):
 @pytest.mark.parametrize(("kind", "label"), [("llama", "LlamaTokenizerFast"), ("qwen2", "Qwen2Tokenizer")])
 def test_vllm_is_given_that_tokenizer(tmp_path, kind, label):
     described, vllm = write_byte_level(tmp_path, kind, label), mock.MagicMock()
-    plan = SimpleNamespace(tensor_parallel=1, dtype=torch.float32, max_sequences=4, cache_bytes=2**20)
+    plan = SimpleNamespace(tensor_parallel=1, dtype=torch.float32, max_tokens=26, max_sequences=4, cache_bytes=2**20)
     with mock.patch.dict("os.environ"), mock.patch("atexit.register"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "vllm", vllm)
         patch.setattr("plain_rlvr.distributed.devices.gpu_gb", lambda: 0)

@@ -126,5 +126,5 @@ def test_evaluation_metrics_by_hand():
     expected = {"avg@4": 0.25, "stderr": 0.25 / 3**0.5, "pass@4": 2 / 3, "maj@4": 1 / 3}
     expected |= {"pass@1": 0.25, "pass@2": (5 / 6 + 3 / 6) / 3}
     assert common.evaluation_metrics(groups) == pytest.approx(
-        expected | {"score": 0.25, "finished": 1, "response_length": 1}
+        expected | {"score": 0.25, "finished": 1, "response_length": 1, "problems": 3}
     )

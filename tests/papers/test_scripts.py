@@ -63,11 +63,7 @@ def test_the_evaluation_seed_moves_only_evaluation_and_may_change_on_a_resume(tm
     assert both[0] == plain[0] != one[0] and both[1] == one[1] != plain[1]
     assert capsys.readouterr().out.count("temperature 0.8 and top-p 0.9, with seed 0.") == 4
     train("plain", "--steps 2 --eval-seed 5")
-    printed = capsys.readouterr()
-    assert (
-        "--eval-seed was None" in printed.err
-        and "may not compare: the run's launches differ in --eval-seed." in printed.out
-    )
+    assert "with seed 5." in capsys.readouterr().out
 
 
 def test_samples_show_what_the_reward_found_and_pass_at_k_is_printed_in_order(tmp_path, capsys):

@@ -21,7 +21,9 @@ LAYERS = [  # each imports only from itself and from those before it
 ]
 GROUPS, WITHOUT_TORCH = LAYERS[LAYERS.index("sandbox") :], LAYERS[: LAYERS.index("distributed")]
 FIRST_RELEASES_NAMES = {"sandbox", "math_equal", "math_read"}
-IMPORT_IN_TEXT = re.compile(r"(?:^|;) *((?:from [\w.]+ )?import (?:\*|[\w.]+(?:, [\w.]+)*))", re.MULTILINE)
+IMPORT_IN_TEXT = re.compile(
+    r"(?:^|;) *(from [\w.]+ import \*|(?:from [\w.]+ )?import [\w.]+(?:, [\w.]+)*)", re.MULTILINE
+)
 
 
 def module_name(path):
@@ -165,6 +167,7 @@ files = [common.__file__, sys.modules["plain_rlvr.run.loop"].__file__]
 sys.path.remove(common.__file__.removesuffix("/common.py"))  # a command has to find it by itself
 del sys.modules["common"]
 sys.argv = [str(sys.modules["plain_rlvr"].COMMANDS / "evaluate.py"), "--model", "run", "--samples", "1"]
+sys.argv += ["--reward", "reward.py"]
 print(*files, runpy.run_path(sys.argv[0], run_name="__main__")["common"].__file__)
 """
 REWARD = """

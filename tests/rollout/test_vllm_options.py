@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_files")
 
 GIB = 2**30
 PLAN = SimpleNamespace(tensor_parallel=1, dtype=torch.float32, max_sequences=256, vllm_share=0.75, cache_bytes=50 * GIB)
+PLAN.max_tokens = 26
 
 
 @pytest.fixture

@@ -111,7 +111,8 @@ def test_seeds_are_a_mean_in_a_band_and_any_metric_can_be_named(tmp_path, monkey
     runs, figures = [], []
     for seed, lr in enumerate([1, 1, 2]):
         runs.append(write_run(tmp_path / str(seed), [{"step": step, "own/x": step + 2 * seed} for step in (1, 2)]))
-        config = {"format_version": 1, "settings": {"seed": seed, "out": str(seed), "lr": lr}, "contents": {}}
+        config = {"format_version": 1, "settings": {"seed": seed, "out": str(seed), "lr": lr}}
+        config["contents"] = {"--data": "same"}
         (runs[-1] / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: figures.append(figure))
     plot.plot(runs, tmp_path / "x.png", ["own/x"])

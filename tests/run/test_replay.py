@@ -270,7 +270,7 @@ def test_other_data_and_too_little_memory_are_refused(tmp_path):
     with mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(total=2**36, available=2**20)):
         assert "--reference would need about" in trials.check(tmp_path / "run", "--reference")[1]
     shutil.copy("test.jsonl", tmp_path / "train.jsonl")
-    assert "no longer holds the run's problems" in trials.check(tmp_path / "run")[1]
+    assert "no longer gives the run's problems" in trials.check(tmp_path / "run")[1]
 
 
 # ---- The reference ----
@@ -299,7 +299,8 @@ def test_a_gradient_that_is_mostly_rounding_raises_no_alarm(tmp_path):
 
 
 def test_the_reference_has_all_of_the_numerical_api_and_borrows_only_the_reading_of_files():
-    assert {*reference.__all__, *replay._BORROWED.split(), "Run", "Sampler", "launch"} == set(common.__all__)
+    replaced = ["Run", "Sampler", "launch", "parse_args"]
+    assert {*reference.__all__, *replay._BORROWED.split(), *replaced} == set(common.__all__)
     offered = set(re.findall(r"`((?:Model|MicroBatch)\.\w+)", (tiny.ROOT / "docs/api.md").read_text()))
     assert len(offered) > 8 and all(name.split(".")[1] in vars(vars(reference)[name.split(".")[0]]) for name in offered)
     nodes = ast.walk(ast.parse(Path(reference.__file__).read_text()))

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import common
-import evaluate
 import export
 import replay
 import tiny
@@ -44,8 +43,7 @@ def assert_every_command_works(run, whole):
     shutil.rmtree(f"{run}/model")
     export.main(run, Path("exported"))
     assert_same_weights("exported", f"{whole}/model")
-    evaluate.main(evaluate.sampling_settings(evaluate.Args(model=run, out=Path("evaluation"), nproc=1)))
-    results = json.loads(Path("evaluation/results.json").read_text())["results"]["test"]
+    results = tiny.evaluate(run, "evaluation")["test"]
     assert results == {name: tiny.log(whole)[-1][f"eval/test/{name}"] for name in results}
     replay.main([run, "--step", "1"])
     replay.main([run, "--reference"])

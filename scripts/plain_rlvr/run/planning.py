@@ -90,7 +90,10 @@ def start_ranks(args: Args, critic_ranks: int) -> Ranks:
     """Join the other ranks, and agree with them on --template-date."""
     _require_passed(args, [machine.driver()])
     count = launch.world_size(args)
-    require(critic_ranks < count, f"--critic-ranks {critic_ranks} of {count} leaves the actor none; raise --nproc")
+    require(
+        critic_ranks < count,
+        f"--critic-ranks {critic_ranks} of {count} leaves the actor none; lower it, or raise --nproc",
+    )
     ranks = Ranks(critic_ranks, args.rank_timeout, needs_group=False)
     args.template_date = ranks.gather(args.template_date or str(date.today()))[0]  # the nodes' clocks may differ
     return ranks

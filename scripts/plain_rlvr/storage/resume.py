@@ -57,7 +57,8 @@ def keep_recorded(args: Args) -> None:
         if name == "eval_data":
             value = evaluation_sources(Path(folder_name(args)), config, "--eval-data")
         setattr(args, name, value)
-        words += _as_words(field, value)
+        if name != "template_date":  # every run has one, and `flags_to_repeat` adds it
+            words += _as_words(field, value)
     if words and "WORLD_SIZE" not in os.environ:  # several ranks would repeat their launcher
         say(f"Keeping the run's {shlex.join(words)}")
     if args.command_line is not None:  # so that the recorded flags are enough to replay this launch
