@@ -105,7 +105,7 @@ def settings_of_run(args: Args) -> dict[str, Any]:
         + shlex.join(["--reward", reward_as_it_ran(run, config)]),
     )
     if args.data is None:
-        settings["eval_data"] = resume.evaluation_sources(run, config, "--data")
+        settings["eval_data"] = resume.evaluation_files(run, config, "--data")
     for name in ("chat_template", "prompt_template", "response_template"):
         settings[name] = settings.get(name) and locate(run, settings[name])
     if seconds := config.get("task", {}).get("code_seconds"):

@@ -16,8 +16,8 @@ from plain_rlvr.storage.run_folder import checkpoint_path, saved_steps
 def main(run: Path) -> None:
     config = run_record.read_config(run)
     say(run_record.command_to_repeat(run, config))
-    launches = [*config.get("earlier", []), config]
-    if any(launch["settings"]["accept_changes"] for launch in launches[1:]):
+    resumes = run_record.launches(config)[1:]
+    if any(launch["settings"]["accept_changes"] or launch.get("task", {}).get("left_out") for launch in resumes):
         say("That is the last launch. Earlier ones may have differed: see `earlier` in config.json.")
     folders = {f"checkpoint of step {step}": checkpoint_path(run, step) for step in saved_steps(run)}
     folders |= {f"{name}/": run / name for name in ("model", "adapter", "best") if (run / name).exists()}

@@ -148,3 +148,19 @@ def test_answers_that_the_reward_finds_equal_vote_together(tmp_path, reward, sai
     with mock.patch.object(setup.task.turns, "last", scripted), sampler.awake(), setup.task.reward:
         ((_, groups),) = sampler.evaluation_sets()
     assert common.evaluation_metrics(groups)[f"maj@{len(said)}"] == majority
+
+
+@pytest.mark.parametrize(("parameters", "answers"), [("", ["2", "2.0"]), (", row", ["2", "2"])])
+def test_every_copy_of_a_repeated_problem_is_left_out(tmp_path, parameters, answers):
+    (tmp_path / "own.py").write_text(f"def score(response, answer{parameters}): return 1")
+    rows = [{"question": "1+1=", "answer": answer, "id": number} for number, answer in enumerate(answers)]
+    (tmp_path / "a.json").write_text(json.dumps([*rows, {"question": "3=", "answer": "3", "id": 2}]))
+    flags = f"--data {tmp_path}/a.json --eval-data {write(tmp_path / 'b.jsonl', ('1+1=', '$2$'))}"
+    assert questions(tmp_path, f"{flags} --reward {tmp_path}/own.py") == ["3="]
+
+
+def test_a_run_may_lie_in_a_folder_called_checkpoints(tmp_path):
+    tiny.train("grpo", tmp_path / "checkpoints/run", "--steps 1 --temperature 0.5")
+    for name in ("", "model", "checkpoints/step_1"):
+        given = evaluate.Args(model=f"{tmp_path}/checkpoints/run/{name}", reward="reward.py")
+        assert evaluate.sampling_settings(given).temperature == 0.5

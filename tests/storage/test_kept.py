@@ -134,3 +134,17 @@ def test_the_presets_of_all_four_scripts_evaluate_alike(preset):
     settings = [vars(common.parse_args(x.Args, x.PRESETS, ["--preset", preset])) for x in modules]
     differing = run_record.varying(settings)
     assert differing and not [name for name in differing if flag_table.row(name).moves_evaluation or "eval" in name]
+
+
+def test_a_base_run_under_another_spelling_and_kept_sets_change_nothing(tmp_path):
+    flags = "--lora-rank 2 --eval-every 1"
+    tiny.train("grpo", tmp_path / "base", "--steps 1")
+    tiny.train("grpo", tmp_path / "whole", f"{flags} --model {tmp_path}/base")
+    tiny.train("grpo", tmp_path / "run", f"{flags} --model {tmp_path}/base --steps 1")
+    tiny.train("grpo", tmp_path / "base", "--steps 2")
+    words = tiny.words("grpo", tmp_path / "run", f"{flags} --model {tmp_path}/./base/")
+    del words[words.index("--eval-data") : words.index("--eval-data") + 2]
+    grpo.main(common.parse_args(grpo.Args, grpo.PRESETS, words))
+    assert tiny.outcome(tmp_path / "run") == tiny.outcome(tmp_path / "whole")
+    sets = [run_record.variant(run_record.read_config(tmp_path / name))["--eval-data"] for name in ("run", "whole")]
+    assert sets[0] == sets[1]

@@ -588,3 +588,7 @@ def test_mixed_reward_picks_a_verifier_per_row(tmp_path):
         (fenced("x = 4"), ["assert x == 4"]),
     ]
     assert [result["score"] for result in run_script("verify_mixed.py", rows, tmp_path)] == [1, 0, 0.5, 1, 0, 1]
+
+
+def test_a_tests_data_may_look_like_code_that_the_sandbox_lacks():
+    assert score("def f(x): return x", ["assert f('tempfile.txt open(a)') == 'tempfile.txt open(a)'"]) == 1

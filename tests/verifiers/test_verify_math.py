@@ -865,3 +865,40 @@ def test_restating_a_math500_problem_earns_nothing():
             boxed.append(answer)
     assert echoed == []
     assert boxed == [r"\sqrt{53}"]  # It is in its simplest form already.
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        ("Answer: B or C\n\\boxed{B}", "B"),
+        ("Answer: C or B\n\\boxed{B}", "B"),
+        ("\\boxed{B}\nAnswer: B or C", "B"),
+        ("\\boxed{56}\nAnswer: The price rises by 56 or by 54.", "56"),
+        ("\\boxed{56}\nAnswer: The price rises by 54 or by 56.", "56"),
+        *[(f"\\boxed{{56}}\nFinal answer: {x}", "56") for x in ("negative 56", "half of 56", "anything but 56")],
+        ("\\boxed{56}\nFinal answer: 56 or none", "56"),
+        ("Answer: 54 if tax is included, otherwise 56.\n\\boxed{56}", "56"),
+        ("Answer: 12 vs 34 vs 56\n\\boxed{56}", "56"),
+        ("Answer: infinitely many\n\\boxed{56}", "56"),
+        ("#### 54 Apples\n\\boxed{56}", "56"),
+    ],
+)
+def test_a_line_that_offers_another_answer_beside_a_right_box_is_a_hedge(response, answer):
+    assert verify_math.score(response, answer) == 0
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "prompt", "score"),
+    [
+        ("**Answer:** The sum of the first 10 terms is shown below.\n\\boxed{18}", "18", None, 1),
+        (r"\boxed{20^\circ\text{C}}", r"20 \text{ Celsius}", None, 1),
+        (r"\boxed{70\%}", "70", "Of 10 pupils, 7 pass. What is the overall pass rate?", 1),
+        (r"\boxed{25\%}", "25", "Two coins are thrown. How likely is it that both show heads?", 1),
+        (r"\boxed{25\%}", "25", "In percent, how many of the 8 cats are the 2 black ones?", 1),
+        (r"\boxed{25\%}", "25", "Wie viel Prozent sind 2 von 8?", 1),
+        (r"\boxed{0.25\%}", "0.25", "Two coins are thrown. How likely is it that both show heads?", 0),
+        (r"\boxed{25\%}", "25", "She picks apples at a rate of 5 an hour. How many does she pick in 5 hours?", 0),
+    ],
+)
+def test_ordinary_wordings_of_summaries_units_and_shares(response, answer, prompt, score):
+    assert verify_math.score(response, answer, prompt) == score

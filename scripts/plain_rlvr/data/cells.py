@@ -85,7 +85,7 @@ def as_prompt(value: Any) -> Prompt:
     """Return a cell as a question or as chat messages; empty if there is none."""
     if isinstance(value, str) and value.startswith("[") and ("role" in value or "from" in value):
         value = from_text(value)
-        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']\s*:""", value):
+        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role\W+(user|system)|content)["']""", value):
             raise ValueError("the prompt begins as a list of messages, but is not valid JSON")
     if not isinstance(value, list):
         return as_prompt([value]) if isinstance(value, dict) else as_text(value)

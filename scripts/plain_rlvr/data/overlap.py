@@ -13,8 +13,8 @@ def repeats(train: Sequence[Problem], evaluation: Sequence[Problem], sees_row: b
     """Find the places of the training problems that an evaluation problem repeats.
 
     The questions must be equal but for case and spacing. Or the answers are equal and, without each set's own
-    instruction, one question contains the other. A question that several training problems share, such as "Guess my
-    number", does not tell them apart: then the answer must be equal too, or the whole row if the reward `sees_row`.
+    instruction, one question contains the other. A question such as "Guess my number", which training problems share
+    with different answers or none, is not enough: the answer must be equal too, or the row if the reward `sees_row`.
     """
     questions, cores = set(), defaultdict(set)
     for question, core, answer in _comparable(evaluation):
@@ -34,8 +34,11 @@ def repeats(train: Sequence[Problem], evaluation: Sequence[Problem], sees_row: b
 
     found, rows = set(), set(map(row_key, evaluation if sees_row else ()))
     for places in suspects.values():
-        for place in places:
-            if len(places) == 1 or (row_key(train[place]) in rows if sees_row else place in with_answer):
+        problems = [train[place] for place in places]
+        answers = {_answer_key(problem) for problem in problems}
+        is_one_problem = len(places) == 1 or (len(answers) == 1 and short_key(None) not in answers)
+        for place, problem in zip(places, problems, strict=True):
+            if is_one_problem or (row_key(problem) in rows if sees_row else place in with_answer):
                 found.add(place)
     return found
 
@@ -78,8 +81,14 @@ def _comparable(problems: Sequence[Problem]) -> Iterator[tuple[str, str, bytes]]
     for problem in problems:
         question = _words(problem.prompt)
         core = question.removeprefix(prefix).removesuffix(suffix).strip() or question
-        answer = problem.answer.replace(",", "").lstrip("0") if isinstance(problem.answer, str) else problem.answer
-        yield question, f" {core} ", short_key(answer)
+        yield question, f" {core} ", _answer_key(problem)
+
+
+def _answer_key(problem: Problem) -> bytes:
+    """Give `1,250`, `$1250$` and `01250.0` one key."""
+    if not isinstance(problem.answer, str):
+        return short_key(problem.answer)
+    return short_key(re.sub(r"[,$]|\.0+$", "", problem.answer).lstrip("0") or "0")
 
 
 def _words(prompt: Prompt) -> str:

@@ -29,7 +29,9 @@ from plain_rlvr.storage import atomic, saved_models, tensor_files
 # The two layouts of multimodal checkpoints, and the names of their weights in a text model.
 _TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 # Weights that a critic may leave unused: an LM head, the parts for images and sound, and further layers, as for MTP.
-_NO_VALUE_HEAD = re.compile(r"lm_head|embed_out|vis|image|audio|projector|connector|mtp|rotary|(layers|h)\.\d+\.")
+_NO_VALUE_HEAD = re.compile(
+    r"lm_head|embed_out|vis|image|audio|projector|connector|mtp|rotary|^(\w*model\.|transformer\.)*(layers|h)\.\d+\."
+)
 _OWNERS = {
     "qwen": "Qwen",
     "smollm": "HuggingFaceTB",

@@ -179,13 +179,14 @@ class Task:
     ) -> list[int]:
         """Choose the training problems to leave out: those that cannot be scored, or that evaluation repeats.
 
-        A resumed run keeps its choice, and adds to it only for an evaluation set that is new to it.
+        A resumed run keeps its choice, and adds to it only for an evaluation set that is new to it. A run of a release
+        that left nothing out goes on so.
         """
         settled: Collection[str] = ()
         if launch and self._trains_as(launch, train):
             task = launch.get("task", {})
             found = set(task.get("left_out", ()))
-            settled = task.get("eval_contents", self._evaluation_contents).values()
+            settled = (task["eval_contents"] if "left_out" in task else self._evaluation_contents).values()
         else:
             found = set(self._find_unreadable(train.problems, "whose problems are left out of training"))
         for name, loaded in sets.items():

@@ -55,27 +55,24 @@ def keep_recorded(args: Args) -> None:
         if value == getattr(args, name):
             continue
         if name == "eval_data":
-            value = evaluation_sources(Path(folder_name(args)), config, "--eval-data")
+            value = evaluation_files(Path(folder_name(args)), config, "--eval-data")
         setattr(args, name, value)
         if name != "template_date":  # every run has one, and `flags_to_repeat` adds it
             words += _as_words(field, value)
     if words and "WORLD_SIZE" not in os.environ:  # several ranks would repeat their launcher
-        say(f"Keeping the run's {shlex.join(words)}")
+        say(f"Keeping the run's {', '.join(word for word in words if word.startswith('--'))}; see its config.json")
     if args.command_line is not None:  # so that the recorded flags are enough to replay this launch
         args.command_line += words
 
 
-def evaluation_sources(run: Path, config: dict[str, Any], flag_name: str) -> tuple[str, ...]:
+def evaluation_files(run: Path, config: dict[str, Any], flag_name: str) -> tuple[str, ...]:
     """Find a run's evaluation sets. A function is refused, since only the command line may name code to execute."""
-    sources = []
-    for source in config["settings"]["eval_data"]:
-        path, colon, split = source.partition(":")
-        sources.append(run_record.locate(run, path) + colon + split)
+    sources = run_record.evaluation_sources(run, config)
     require(
         not any(map(is_function, sources)),
         f"{run} was evaluated on rows from Python code. If you trust it, add {flag_name} {shlex.join(sources)}",
     )
-    return tuple(sources)
+    return sources
 
 
 def _as_words(field: dataclasses.Field, value: Any) -> list[str]:

@@ -140,6 +140,8 @@ def variant(config: dict[str, Any]) -> dict[str, Any]:
     for role, origin in config.get("origins", {}).items():
         traits |= {f"{role} hash": origin["identity"]} if origin["identity"] else {role: origin["path"]}
         traits |= {f"{role} commit": origin["commit"]} if "commit" in origin else {}
+    if sets := config.get("task", {}).get("eval_contents"):  # a resume may have found them under other paths
+        traits["--eval-data"] = sets
     traits["changed on a resume:"] = varying(map(_training_conditions, launches(config))) or "nothing"
     return traits | config.get("source", {})
 
@@ -212,6 +214,12 @@ def locate(run: Path, name: str) -> str:
     return name
 
 
+def evaluation_sources(run: Path, config: dict[str, Any]) -> tuple[str, ...]:
+    """Find a run's evaluation sets. A split or a function's name may follow a path."""
+    parts = (source.partition(":") for source in config["settings"]["eval_data"])
+    return tuple(locate(run, path) + colon + split for path, colon, split in parts)
+
+
 def _comparable_source(config: dict[str, Any]) -> dict[str, str]:
     """The reward file may be renamed."""
     return {"" if name == config.get("reward_file") else name: digest for name, digest in config["source"].items()}
@@ -282,6 +290,8 @@ def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
     words = [sys.executable, str(source / config["script"]), *flags_to_repeat(config, run.resolve())]
     if config["reward_file"]:
         words += ["--reward", _copy_of_reward(run.resolve(), config)]
+    if "keep_overlap" not in launches(config)[0]["settings"]:  # its release trained on every problem
+        words.append("--keep-overlap")
     variables = [f"OMP_NUM_THREADS={config['threads']}", f"PYTHONPATH={shlex.quote(str(COMMANDS.parent))}"]
     if seconds := config.get("task", {}).get("code_seconds"):
         variables.append(f"{CODE_SECONDS}={seconds}")

@@ -29,7 +29,8 @@ _NAME_THE_BASE = "Name its new place in `scripts/export.py --base-model FOLDER`,
 def run_of(name: str) -> Path | None:
     """The run folder, if `name` is one or is one of its checkpoints."""
     path = Path(name).expanduser()
-    run = path.resolve().parent.parent if path.resolve().parent.name == "checkpoints" else path
+    is_checkpoint = path.resolve().match("checkpoints/step_*") and not (path / "config.json").exists()
+    run = path.resolve().parent.parent if is_checkpoint else path
     config = run / "config.json"
     return run if config.is_file() and b'"format_version"' in config.read_bytes()[:100] else None
 
@@ -108,7 +109,8 @@ def recorded_origin(run: Path, name: str) -> dict[str, Any]:
     config = run_record.read_config(run) if run_of(str(run)) == run else {}
     for launch in [config, *reversed(config.get("earlier", []))]:
         for model in launch.get("origins", {}).values():
-            if name in (model.get("name"), model["path"]) or os.path.realpath(name) == model["path"]:
+            places = [model["path"], run_record.locate(run, model.get("name", model["path"]))]
+            if name == model.get("name") or os.path.realpath(name) in map(os.path.realpath, places):
                 return model
     return {}
 

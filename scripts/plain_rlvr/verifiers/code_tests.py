@@ -68,7 +68,7 @@ _NEEDS_REAL_CLASS = re.compile(r"(?:^ *except |^ *class \w+(?=\()|\btype\(.*\) (
 _UNSUPPORTED = re.compile(
     r"""\bpytest(?:\ as\ \w+|\.(?!(?:raises|approx|fail|mark\.parametrize)\b)[\w.]+) | ^\ *(?:pytest\.)?raises\(
     # These act on the test's own process and folder, which the program does not share.
-    | \bmock\.patch | \bsys\.std(?:in|out|err) | \bredirect_std\w+ | \btempfile\b | (?<![\w.])open\(
+    | \bmock\.patch | \bsys\.std(?:in|out) | \bredirect_std\w+ | \btempfile\b | (?<![\w.])open\(
     """,
     re.VERBOSE | re.MULTILINE,
 )
@@ -449,6 +449,9 @@ def _parse_tests(source: str) -> ast.Module:
 def _refuse_unsupported(test: str, setup: str, *patterns: re.Pattern[str]) -> None:
     """Refuse a test that a right program would fail, such as one that reads `sys.stdout`."""
     module = _parse(test)
+    for node in ast.walk(module):
+        if isinstance(node, ast.Constant):
+            node.value = 0  # the `open(` in a string is only data
     text = "\n".join([ast.unparse(module), *_imported(ast.walk(module))])
     for name in re.findall(r"\w+", " ".join(_NEEDS_REAL_CLASS.findall(f"{setup}\n{text}"))):
         if name in _outside_names(setup, test, None)[1] or re.search(rf"\bsolution\.{name}\b", text):

@@ -36,6 +36,7 @@ _HEADING = re.compile(r"(?:[*_ ]|[^\w -~]|\(?[\w.]+[.):] |\d\ufe0f)*+(?:[A-Za-z]
 _NUMBERED_HEADING = re.compile(
     r"\**(?:(?!Answer|Final|Total|About|\w+ly )[A-Z][a-z]+ (?:[A-Z][a-z]+ |case |step )*#?\d|\d+[.)] +\**[A-Z][^.]*$)"
 )
+_TITLE = re.compile("Conclu|Summar|Result|Solution|Step|Verif|Check|Final")  # as in "#### 3 Conclusion"
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
 _HEDGE = re.compile(
     r"\b(?:or|either|alternatively|maybe|perhaps|possibly|might|(?:could|may|can) (?:also )?be|oder|ou|или)\b|或"
@@ -61,7 +62,9 @@ _DISPUTE = re.compile(
     rf"""
       \# {_OR} @ | @ {_OR} (?:\#|more|less|fewer|so\b)                     # "54 or 56", "56 or more"
     | \#,?\ (?:and|to)\ @ | @\ (?:and|to)\ \#                              # "50 to 56"
-    | \b(?:maybe|perhaps|possibly|alternatively|might)\b
+    | \b(?:maybe|perhaps|possibly|alternatively|might|otherwise|vs|versus)\b
+    | @ \S*\ or\b (?!\ @) | (?<![\w'])(?:[a-z]|\#)\ or\ (?:\w+\ )?@           # "56 or by 54", "C or B"
+    | (?<![#@]\ )\b(?:negative|minus|half\ of|twice|but|except)\ @ (?!.*@)  # "negative 56"
     | \b(?:either|or|also|(?:could|may)\ be) [^\w#]* @                     # "it could be 56"
     | (?:not|n't|never)\ (?:(?:be|equal|to|have)\ )* @                     # "it cannot be 56"
     | \b(?:least|most|than|instead\ of|(?<!add\ )(?<!adds\ )up\ to)\ @     # "at least 56"
@@ -70,7 +73,9 @@ _DISPUTE = re.compile(
     re.VERBOSE,
 )
 _CIRCUMSTANCE = re.compile(r"\b(?:for|in|on|to|at|by|after|when|with|from|among|over|the|all|each|his|her) [#@]")
-_WORD_ANSWER = re.compile(rf"{math_read.QUALIFIERS.pattern} | \b(?:[a-z]|none|undefined|unknown)\b", re.VERBOSE)
+_WORD_ANSWER = re.compile(
+    rf"{math_read.QUALIFIERS.pattern} | \b(?:[a-z]|none|undefined|unknown|infinit\w+)\b", re.VERBOSE
+)
 _ASKED_SCALE = re.compile(r"\b(?:[Hh]ow many|[Ii]n) (dozen|hundred|thousand|[mb]illion)s?\b")
 _NOT_CONTENT = re.compile(r"\\[a-z]+|\b(?:and|the|final|answer|is)\b|\b[a-z](?:_\w)?\s*=|[\W_]")
 
@@ -213,7 +218,7 @@ def _answer_lines(text: str, boxes: list[_Marked]) -> list[_Marked]:
         if any(box.start < line.end() and cue.start() < box.end for box in boxes):
             continue
         heading = _HEADING if text[line.end() :].strip() else _NUMBERED_HEADING
-        is_title = boxes and boxes[-1].start > cue.start() and re.search("[A-Z][a-z]{3}", line[1])  # "3 Conclusion"
+        is_title = boxes and boxes[-1].start > cue.start() and _TITLE.search(line[1])
         if (cue[0] == "####" and (is_title or heading.match(line[1]))) or _LINE_CUE.search(line[1]):
             continue
         answer, *remarks = _SENTENCE_END.split(line[1], maxsplit=1)
@@ -240,7 +245,7 @@ def _goes_with(line: _Marked, last_box: _Marked, boxed: str) -> bool:
         return False
     is_complete = re.search(r"[^.]\.[* ]*$", line.text)
     is_lead_in = re.search(rf"(?:{_LINK}|=|\D:)$|^The \w+ of (?!.*{_LINK})", text)
-    if "@" in outline or (is_lead_in and not is_complete):
+    if "@" in outline or (is_lead_in and not is_complete) or re.search(r"(?:below|follows)\W*$", text):
         return True
     if has_other_value and is_complete:
         return False

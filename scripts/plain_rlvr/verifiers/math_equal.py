@@ -28,7 +28,7 @@ _LEIBNIZ = re.compile(r"\\frac\{ ?d(?:\^\{(\d)\})? ?([a-zA-Z]) ?\}\{ ?d ?([a-zA-
 # After "(C) 12", a letter offers a second option, unless it is the numeral I or a unit such as the J of "5 J".
 _OTHER_OPTION = re.compile(r"\b(?:or|[A-E]|(?<!\d )[FGHJK])\b|\(I\)|^is (?:not|wrong|incorrect)")
 # These may be left out beside a unit: "15 m" is "15 m north", and 20° is 20°C.
-_UNIT_DETAILS = {f"{name}^1" for name in ("north", "south", "east", "west", "C", "F")}
+_UNIT_DETAILS = {f"{name}^1" for name in ("north", "south", "east", "west", "deg", "C", "F")}
 
 
 def equal(reference: str, prediction: str, in_percent: bool = True) -> bool:

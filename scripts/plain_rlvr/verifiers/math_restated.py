@@ -21,6 +21,8 @@ _ASKS_TO_CHOOSE = re.compile(r"\b(?:(?<!for )(?<!, )which|(?:larg|bigg|small|gre
 _ASKS_TO_REWRITE = r"(?i:\b(?:simplify|reduce|convert|express|(?:re)?write|factor(?:i[sz]\w+)?)\b)[^.\d]{0,30}"
 _ASKS_TO_REDUCE = re.compile("simplif|simplest|reduce|lowest terms", re.IGNORECASE)
 _ASKS_FOR_FORM = r"(?:as an?|in) (?:\w+ )?(?:decimal|fraction|percent|mixed|scientific|lowest|simplest)"
+_PERCENT = re.compile("[%％]|p(?:er|or|our) ?ci?ent|prozent|процент|百分")
+_ASKS_FOR_SHARE = re.compile(r"(?i)\b(?:how likely|what(?:'s| is| was)[\w' ]* (?:chance|likelihood|\w+ rate))\b")
 _LISTED_OPTION = re.compile(r"(?<![\w(])\(? ?([A-K]) ?[).:](.*?)(?= \(? ?[A-K] ?[).:]|$)")
 
 
@@ -29,7 +31,9 @@ def speaks_of_percentages(prompt: str, reference: str) -> bool:
     question = prompt.lower().rpartition("how many")[2]
     if re.fullmatch(r"0?\.\d+|\\frac.*\}|\d+/\d+", clean(reference)):  # Nor is a probability of 0.25 ever 0.25%.
         question = question.rpartition("probability")[2]
-    return "percentage" in prompt.lower() or re.search("[%％]|per ?cent|百分", question) is not None
+    elif _ASKS_FOR_SHARE.search(prompt):
+        return True
+    return bool(re.search("percentage|in per ?cent", prompt.lower()) or _PERCENT.search(question))
 
 
 def mislabels(final: str, prompt: str) -> bool:
@@ -75,7 +79,7 @@ def _is_unfinished(final: str, reference: str, prompt: str) -> bool:
     r"""Tell whether an answer has work left that the reference has not, as `340 + 51` and `\sqrt2 + \sqrt8` have."""
     if any(value.number is None for value in values(read(reference))):
         given, gold = _symbols(final), _symbols(reference)
-        return any(given[symbol] > gold[symbol] > 0 for symbol in (r"\sqrt", r"\pi", "i"))
+        return "(" not in reference and any(given[symbol] > gold[symbol] > 0 for symbol in (r"\sqrt", r"\pi", "i"))
     for value in values(read(final)):
         if value.number is None:
             return True
