@@ -54,7 +54,7 @@ class Args(common.Args):
     """Responses per update (§4.1: 16 updates per rollout). Unless it is set, it is at most a step's batch.
     With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 2048
-    """Limit on a prompt's length (run script)."""
+    """Limit on a training prompt's length (run script)."""
     max_new_tokens: int = 20480
     """Limit on a response's length (§4.1: 16,384 and the overlong buffer)."""
     temperature: float = 1.0

@@ -49,7 +49,7 @@ class Args(common.Args):
     """Responses per update (§4.2: one update per rollout). Unless it is set, it is at most a step's batch.
     With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 1024
-    """Limit on a prompt's length (ours)."""
+    """Limit on a training prompt's length (ours)."""
     max_new_tokens: int = 1024
     """Limit on a response's length (§4.2)."""
     temperature: float = 1.0

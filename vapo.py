@@ -53,7 +53,7 @@ class Args(common.Args):
     """Responses per update (§5.1). Unless it is set, it is at most a step's batch.
     With one update per step the ratio is always 1, and clipping does nothing."""
     max_prompt_tokens: int = 2048
-    """Limit on a prompt's length (ours, as in DAPO)."""
+    """Limit on a training prompt's length (ours, as in DAPO)."""
     max_new_tokens: int = 20480
     """Limit on a response's length (ours, as in DAPO)."""
     temperature: float = 1.0

@@ -44,6 +44,13 @@ def check(done, steps=3):
     ).max() > 0.05
 
 
+def test_an_evaluation_prompt_over_the_training_limit_is_sampled():
+    Path("test.jsonl").write_text(json.dumps({"question": "1" * 60 + "=", "answer": "1"}))
+    done = train("grpo", "--steps 1")
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert [row["prompt"] for row in tiny.log("run", "eval_samples")] == ["1" * 60 + "="] * 2
+
+
 def test_experts_are_synced_and_shuffled_under_deterministic_and_the_users_arguments():
     shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}
     tiny.write_model("model", "mixtral", num_local_experts=4, **shape)
