@@ -269,6 +269,8 @@ class Batch:
         self.scores = torch.tensor([response.score for response in responses], dtype=torch.float32)  # [B]
         self.correct = torch.tensor([response.correct for response in responses], dtype=torch.float32)  # [B]
         self.truncated = torch.tensor([response.truncated for response in responses], dtype=torch.bool)  # [B]
+        # [B], whether the policy sampled the response, at --temperature
+        self.on_policy = torch.tensor([response.on_policy for response in responses], dtype=torch.bool)
         # [B], what --max-new-tokens counts. A reply that did not fit has reached that limit.
         counted = [max(x.length_with_replies, x.limit * x.truncated) for x in responses]
         self.lengths_with_replies = torch.tensor(counted, dtype=torch.int64)
@@ -277,11 +279,6 @@ class Batch:
         # One for each turn of each response. With single turns, these are `lengths` and `scores`.
         self.turn_lengths = torch.tensor([n for x in responses for n in x.turn_lengths], dtype=torch.int64)
         self.turn_rewards = torch.tensor([r for x in responses for r in x.turn_rewards], dtype=torch.float32)
-
-    @functools.cached_property  # so that `run.end_step` can tell whether the script has read it
-    def on_policy(self) -> Tensor:
-        """Whether the policy sampled each response, at --temperature [B]."""
-        return torch.tensor([response.on_policy for response in self.responses], dtype=torch.bool)
 
     @functools.cached_property
     def token_rewards(self) -> Tensor:
@@ -311,11 +308,8 @@ class MicroBatch(packing.PackedResponses):
         return (losses * self.repeat(weights).to(losses.dtype)).sum()
 
 
-def micro_batches(model: Model, batch: Batch, rows: Tensor, needed: Tensor | None = None) -> Iterator[MicroBatch]:
-    """This rank's share of one update on `rows`. Call `model.backward` once for each; DDP reduces in the last.
-
-    `needed` is accepted for the sake of released scripts, and ignored.
-    """
+def micro_batches(model: Model, batch: Batch, rows: Tensor) -> Iterator[MicroBatch]:
+    """This rank's share of one update on `rows`. Call `model.backward` once for each; DDP reduces in the last."""
     parts = model.own_micro_batches(batch.responses, rows)
     for number, own_rows in enumerate(parts, 1):
         with model.accumulating() if number < len(parts) else nullcontext():

@@ -189,7 +189,7 @@ class MicroBatch:
         return losses.sum() * weights[self.row].to(losses)
 
 
-def micro_batches(model: "Model", batch: Batch, rows: Tensor, needed: Tensor | None = None) -> Iterator[MicroBatch]:
+def micro_batches(model: "Model", batch: Batch, rows: Tensor) -> Iterator[MicroBatch]:
     return (MicroBatch(batch, row) for row in rows.tolist())
 
 

@@ -190,8 +190,8 @@ def write_models(folder):
 
 def draw_run(rng, folder):
     """A script's file, the paper that it is a copy of, and flags."""
-    paper, kind = rng.choice(tiny.SCRIPTS), rng.choice(["current"] * 4 + ["release_1", "release_2", "recipe"])
-    script = tiny.ROOT / ("" if kind in ("current", "recipe") else f"tests/fixtures/{kind}") / f"{paper}.py"
+    paper, kind = rng.choice(tiny.SCRIPTS), rng.choice(["current"] * 6 + ["recipe"])
+    script = tiny.ROOT / f"{paper}.py"
     options = [
         [f"--seed {rng.randrange(1000)}"],
         [f"--model {name}" for name in ["model", *MODELS]],
@@ -232,9 +232,7 @@ def honest_run(rng, folder):
     steps = rng.randint(1, 3)
     train(script, tiny.words(paper, folder / "run", f"{flags} --steps {steps} --keep-rollouts all"))
     step = rng.randint(1, steps)
-    return f"{script.parent.name}/{script.name} {flags}, step {step}", *check(
-        folder / "run", "--reference", f"--step={step}"
-    )
+    return f"{script.name} {flags}, step {step}", *check(folder / "run", "--reference", f"--step={step}")
 
 
 def main(runs=50, seed=0):

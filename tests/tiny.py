@@ -282,18 +282,18 @@ def gspo_copy():
     return as_module("gspo", gspo_source())
 
 
-def frozen(script):
-    """The first release's script, which `train` and `arguments` then know as "frozen"."""
-    return as_module("frozen", (ROOT / f"tests/fixtures/release_1/{script}.py").read_text())
-
-
-def edited(script, *edits):
-    """A copy of a script with some (old, new) replacements, which `train` and `arguments` then know as "edited"."""
+def edited_source(script, *edits):
+    """A script's source with some (old, new) replacements."""
     source = (ROOT / f"{script}.py").read_text()
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    return as_module("edited", source)
+    return source
+
+
+def edited(script, *edits):
+    """Such a copy, which `train` and `arguments` then know as "edited"."""
+    return as_module("edited", edited_source(script, *edits))
 
 
 def as_module(name, source):

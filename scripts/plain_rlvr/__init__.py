@@ -18,8 +18,6 @@ sys.modules["plain_rlvr"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["plain_rlvr"])
 """
 
-__path__.append(str(_PACKAGE / "compat"))
-
 
 def python_command(options: list[str], program: str, *arguments: object) -> list[str]:
     """The command for a child process. Its program imports this very package, and nothing from the working folder."""

@@ -13,14 +13,6 @@ pytestmark = pytest.mark.usefixtures("in_files")
 
 PAIRS = "--prompts-per-step 6 --group-size 2 --steps 1"  # groups of two, so that many have no advantage
 FLAGS = {"grpo": f"{PAIRS} --kl-coef 0", "dapo": f"{PAIRS} --no-dynamic-sampling --overlong-factor 0 --overlong-filter"}
-REPEAT = "            micro.repeat(advantages),\n"
-CLIP = "        losses, is_clipped = clipped_loss(\n"
-IN_PLACE = "        own = micro.repeat(advantages)\n        with torch.no_grad():\n            own += 0.5\n"
-SHIFTED = {
-    "as a sum": [(REPEAT, "            micro.repeat(advantages) + 0.5,\n")],
-    "in place": [(CLIP, IN_PLACE + CLIP), (REPEAT, "            own,\n")],
-    "inside the loop": [(REPEAT, "            micro.repeat(advantages + 0.5),\n")],
-}
 
 
 def gradient_and_responses_run(script, out, flags):
@@ -30,16 +22,6 @@ def gradient_and_responses_run(script, out, flags):
     ):
         tiny.train(script, out, flags)
     return torch.cat(record["policy"]), sum(len(call.args[1].lengths) for call in forward.call_args_list)
-
-
-@pytest.mark.parametrize("script", FLAGS)
-def test_a_released_mask_of_needed_responses_drops_no_gradient(tmp_path, script):
-    tiny.edited(script, ("args.divide_by_std).flatten()", "args.divide_by_std).flatten() + 0.5"))
-    expected, _ = gradient_and_responses_run("edited", tmp_path / "plain", FLAGS[script])
-    for name, edits in SHIFTED.items():
-        tiny.edited(script, ("(policy, batch, rows):", "(policy, batch, rows, advantages != 0):"), *edits)
-        found, responses_run = gradient_and_responses_run("edited", tmp_path / name.replace(" ", "_"), FLAGS[script])
-        assert torch.equal(found, expected) and expected.any() and responses_run == 12
 
 
 @pytest.mark.parametrize("minibatch", [12, 2])  # with 2, some updates run no response at all

@@ -299,9 +299,7 @@ def test_the_multi_turn_example_is_a_working_reward_file(tmp_path):
 def test_the_architecture_page_lists_every_module_and_real_functions_and_tests():
     decisions, _, modules = text_of(ROOT / "docs/architecture.md").partition("## The package's groups")
     package, named = ROOT / "scripts/plain_rlvr", set(SPAN.findall(modules))
-    paths = [
-        path for path in package.glob("*/*.py") if path.parent.name not in ("data", "verifiers", "sandbox", "compat")
-    ]
+    paths = [path for path in package.glob("*/*.py") if path.parent.name not in ("data", "verifiers", "sandbox")]
     assert {path.stem for path in [*paths, *package.glob("*.py")]} - {"__init__"} <= named
     assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
     assert {name for name in named if name.startswith("test_")} <= {path.name for path in ROOT.glob("tests/*/*.py")}

@@ -17,10 +17,9 @@ from tiny import ROOT
 
 LAYERS = [  # each imports only from itself and from those before it
     *("", "console", "settings", "flag_table", "source_code"),
-    *("sandbox", "data", "rewards", "verifiers", "distributed", "storage", "model", "rollout", "run", "compat"),
+    *("sandbox", "data", "rewards", "verifiers", "distributed", "storage", "model", "rollout", "run"),
 ]
 GROUPS, WITHOUT_TORCH = LAYERS[LAYERS.index("sandbox") :], LAYERS[: LAYERS.index("distributed")]
-FIRST_RELEASES_NAMES = {"sandbox", "math_equal", "math_read"}
 IMPORT_IN_TEXT = re.compile(
     r"(?:^|;) *(from [\w.]+ import \*|(?:from [\w.]+ )?import [\w.]+(?:, [\w.]+)*)", re.MULTILINE
 )
@@ -62,8 +61,6 @@ def imported(text):
     """The modules of ours that a program imports, and the first part of each other name."""
     found = set()
     for name in names_imported(text):
-        if f"plain_rlvr.compat.{layer(name)}" in SOURCES:
-            name = name.replace("plain_rlvr.", "plain_rlvr.compat.")
         while "." in name and name not in SOURCES:
             name = name.rpartition(".")[0]
         found.add(name)
@@ -75,10 +72,6 @@ def fault(module, target):
     own, theirs = layer(module), layer(target)
     if not target:
         return "a relative import"
-    if theirs == "compat" and own != "compat" and module not in FIRST_RELEASES_NAMES:
-        return "compat is for users' copies"
-    if target in FIRST_RELEASES_NAMES:
-        return "that name is for users' copies"
     if module in tiny.SCRIPTS and target in SOURCES and target != "common":
         return "a script imports only common"
     if (own is not None or module == "common") and target in SOURCES and theirs is None:
@@ -112,9 +105,6 @@ def test_imports_point_one_way():
         ("plain_rlvr.console", "importlib.import_module('plain_rlvr.source_code')", "only from those above"),
         ("plain_rlvr.data.cells", "from ..run import loop", "a relative import"),
         ("plain_rlvr.rewards.worker", "def f():\n    from plain_rlvr.rewards.pool import Pool", "a cycle"),
-        ("verify_mixed", "from plain_rlvr.reward_worker import untimed", "compat is for"),
-        ("common", "from plain_rlvr.compat import math_read", "compat is for"),
-        ("verify_code", "import sandbox", "that name is for"),
         ("plain_rlvr.rewards.pool", "PROGRAM = 'import sys; import chain_task'", "no script or command"),
         ("plain_rlvr.run.loop", "PROGRAM = f'{x}\\nfrom score import main'", "no script or command"),
         ("common", "import prepare", "no script or command"),
@@ -131,12 +121,12 @@ def test_the_folders_are_those_of_the_layout():
     assert {layer(module) for module in SOURCES} == {None, *LAYERS}
     assert [group for group in GROUPS if not ast.get_docstring(ast.parse(SOURCES[f"plain_rlvr.{group}"]))] == []
     folders = {str(path.parent.relative_to(ROOT / "tests")) for path in ROOT.glob("tests/**/test_*.py")}
-    assert folders == {*GROUPS, "papers", "project"} - {"compat"}  # test_release.py holds compat to its promise
+    assert folders == {*GROUPS, "papers", "project"}
 
 
-@pytest.mark.parametrize("folder", [ROOT, *sorted(ROOT.glob("tests/fixtures/release_[12]"))], ids=lambda x: x.name)
-def test_scripts_use_only_what_common_offers(folder):
-    nodes = [node for script in tiny.SCRIPTS for node in ast.walk(ast.parse((folder / f"{script}.py").read_text()))]
+@pytest.mark.parametrize("pattern", ["*o.py", "tests/fixtures/release_3/project/run/source/vapo.py"])
+def test_scripts_use_only_what_common_offers(pattern):
+    nodes = [node for script in ROOT.glob(pattern) for node in ast.walk(ast.parse(script.read_text()))]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "common"}
     assert len(used) > 15 and used <= set(common.__all__) <= set(vars(common))
 

@@ -321,8 +321,7 @@ def test_the_fingerprint_follows_content_and_function(reward_file, tmp_path, mon
     assert fingerprint(reward_file(source, name="moved.py")) == first
     assert fingerprint(reward_file(source) + ":other") != first
     assert fingerprint(reward_file(source + " / 2")) != first
-    monkeypatch.chdir(tmp_path)
-    assert fingerprint("verify_dapo.py:score") == "dapo"
+    assert fingerprint(f"{SCRIPTS}/verify_math.py:score") == "math"
 
 
 def test_ranks_on_one_node_share_its_cores(monkeypatch):

@@ -74,16 +74,15 @@ def test_stale_sampler_weights_are_still_caught(tmp_path):
 
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_a_released_script_with_turns_and_a_budget_resumes_exactly_after_a_signal_while_sampling(tmp_path, script):
-    tiny.frozen(script)
-    flags = f"{BUDGET} {tiny.DIALOGUE} {tiny.CRITIC_FLAGS * (script in ('ppo', 'vapo'))} --save-every 0"
+def test_a_script_with_turns_and_a_budget_resumes_exactly_after_a_signal_while_sampling(tmp_path, script):
+    flags = f"{BUDGET} {tiny.DIALOGUE} --save-every 0"
     with mock.patch.object(TorchEngine, "generate", autospec=True, side_effect=TorchEngine.generate) as generate:
-        metrics = tiny.train("frozen", tmp_path / "whole", flags)
+        metrics = tiny.train(script, tmp_path / "whole", flags)
     assert all(row["rollout/stale_tokens"] > 0 and row["train/turns"] > 1 for row in metrics[1:])
     interrupt = on_call(TorchEngine, "generate", generate.call_count, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with interrupt, pytest.raises(SystemExit, match="Step 3 is saved"):
-        tiny.train("frozen", tmp_path / "resumed", flags)
-    tiny.train("frozen", tmp_path / "resumed", flags)
+        tiny.train(script, tmp_path / "resumed", flags)
+    tiny.train(script, tmp_path / "resumed", flags)
     assert tiny.outcome(tmp_path / "resumed") == tiny.outcome(tmp_path / "whole")
 
 

@@ -69,14 +69,6 @@ def test_each_episode_is_the_one_that_the_game_plays_alone(tmp_path, flags):
     replay.main([str(tmp_path), "--reference"])
 
 
-@pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_a_released_script_trains_on_the_sum(tmp_path, script):
-    tiny.frozen(script)
-    with tiny.recording() as record:
-        tiny.train("frozen", tmp_path, f"{tiny.GAME} --steps 1 {tiny.CRITIC_FLAGS * (script in ('ppo', 'vapo'))}")
-    assert check_episodes(record["batches"][0].responses) and record["policy"][0].any()
-
-
 @pytest.mark.parametrize(
     ("script", "flags"), [("ppo", ""), ("vapo", "--no-length-adaptive-gae --no-decoupled-gae --positive-coef 0")]
 )

@@ -214,23 +214,6 @@ def test_off_policy_responses_stay_out_of_importance_weights_and_the_gap(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("script", "is_mixed", "flags", "warns"),
-    [
-        ("grpo", True, "", True),
-        ("grpo", False, "", False),
-        ("vapo", True, f"{tiny.CRITIC_FLAGS} --critic-warmup-steps 1", True),
-    ],
-)
-def test_a_released_script_is_warned_of_off_policy_responses(tmp_path, capsys, script, is_mixed, flags, warns):
-    """It has no mask. A step that trains only the critic needs none."""
-    source = (tiny.ROOT / f"tests/fixtures/release_2/{script}.py").read_text()
-    line = "        batch = common.Batch(groups)\n"
-    tiny.as_module("edited", source.replace(line, MIXED) if is_mixed else source)
-    tiny.train("edited", tmp_path, f"--steps {2 if script == 'vapo' else 1} {flags}")
-    assert capsys.readouterr().err.count("never read batch.on_policy") == warns
-
-
-@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"group_size": 0}, "group_size is 0; give a whole number from 1 up"),

@@ -1,7 +1,6 @@
 """Which rows are distinct problems depends on what the reward sees."""
 
 import json
-import shutil
 
 import pytest
 
@@ -112,7 +111,9 @@ def test_tests_written_for_pytest_pass_a_right_program_and_fail_a_wrong_one(tmp_
             assert [(result.score, result.status) for result in results] == [(score, "ok")] * 5
 
 
-def test_a_copy_of_the_first_code_reward_keeps_the_form_that_it_reads(tmp_path):
-    shutil.copy(tiny.ROOT / "tests/fixtures/release_1/verify_code.py", tmp_path / "own.py")
+def test_a_reward_that_cannot_read_converted_tests_gets_them_as_they_were_written(tmp_path):
+    (tmp_path / "own.py").write_text(
+        f"{PLAIN}def check_answer(answer):\n    if 'asserts' not in answer: raise ValueError"
+    )
     made = task(tmp_path, f"--data {PYTEST_ROWS} --reward {tmp_path}/own.py {CUT}")
     assert all("asserts" in problem.answer for problem in made.train.problems)

@@ -59,15 +59,12 @@ def check_gradient(weights, loss, recorded):
         ("vapo", "--no-length-adaptive-gae --no-decoupled-gae --positive-coef 0"),
     ],
 )
-@pytest.mark.parametrize("is_released", [False, True], ids=["current", "released"])
-def test_logprobs_values_and_gradients(files, tmp_path, script, flags, is_released):
+def test_logprobs_values_and_gradients(files, tmp_path, script, flags):
     tiny.write_model(files / "windowed", "mistral", sliding_window=4)
     flags += f" {tiny.DIALOGUE} --steps 1 --prompts-per-step 12 --loss-agg token-mean --minibatch-size 48"
     args = tiny.arguments(script, tmp_path, flags)
     with tiny.recording() as record:
-        tiny.frozen(script)
-        flags += f" {tiny.CRITIC_FLAGS}" * (script in ("ppo", "vapo"))
-        (metrics,) = tiny.train("frozen" if is_released else script, tmp_path, flags)
+        (metrics,) = tiny.train(script, tmp_path, flags)
     model, (batch,) = transformers.AutoModelForCausalLM.from_pretrained(args.model), record["batches"]
     head = common.load_critic(common.Setup(args), args.model, torch.optim.AdamW).network.value_head
     dialogues, logprobs, values = [whole_dialogue(response) for response in batch.responses], [], []
@@ -85,7 +82,7 @@ def test_logprobs_values_and_gradients(files, tmp_path, script, flags, is_releas
         pairs = zip(dialogues, batch.responses, strict=True)
         used = torch.tensor([len(ids) - len(x.prompt_ids) if end == "ended" else 24 for (ids, *_, end), x in pairs])
         assert batch.lengths_with_replies.equal(used)
-        punishment = ((batch.lengths if is_released else used) - 12).clamp(min=0) / 12
+        punishment = (used - 12).clamp(min=0) / 12
         rewards = batch.scores if script == "grpo" else 2 * batch.scores - 1 - punishment
         rewards = rewards.view(-1, 4)
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)

@@ -40,14 +40,6 @@ def train_copy(folder, source, flags="", paper="grpo"):
     return folder / "run"
 
 
-def edited(*edits):
-    source = (tiny.ROOT / "grpo.py").read_text()
-    for old, new in edits:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    return source
-
-
 def assert_agrees_both_ways(run, *flags):
     printed, error = trials.check(run, *flags)
     assert not error and "agrees bit for bit" in printed, error
@@ -136,7 +128,7 @@ def test_rollouts_go_with_checkpoints_and_a_resume_drops_later_ones(tmp_path, pr
     ],
 )
 def test_an_annotation_of_the_wrong_shape_is_refused(tmp_path, old, new, message):
-    tiny.edited("grpo", (old, new))
+    tiny.tiny.edited_source("grpo", "grpo", (old, new))
     with pytest.raises(SystemExit, match=message):
         tiny.train("edited", tmp_path)
 
@@ -166,16 +158,18 @@ def test_every_recipe_agrees(files, tmp_path, heading):
     assert_agrees_both_ways(train_copy(tmp_path, source, f"{flags} --save-every 1", paper))
 
 
-@pytest.mark.parametrize("script", ["release_1/grpo", "release_2/vapo"])
-def test_a_released_script_agrees_with_lora_on_a_checkpoint_of_another_run(tmp_path, pruned, script):
-    words = tiny.words(Path(script).name, tmp_path, f"--model {pruned} --lora-rank 2 --kl-coef 0.1")
-    trials.train(tiny.ROOT / f"tests/fixtures/{script}.py", words)
+@pytest.mark.parametrize("script", ["grpo", "vapo"])
+def test_lora_on_a_checkpoint_of_another_run_agrees(tmp_path, pruned, script):
+    trials.train(
+        tiny.ROOT / f"{script}.py", tiny.words(script, tmp_path, f"--model {pruned} --lora-rank 2 --kl-coef 0.1")
+    )
     assert_agrees_both_ways(tmp_path, "--step=1")
 
 
 def test_a_script_gets_the_samplers_metrics_and_every_call_wherever_it_makes_it(tmp_path):
     evaluate = "with sampler.awake():\n{0}    assert len(next(sampler.evaluation_sets())[1]) == 3\n"
-    source = edited(
+    source = tiny.edited_source(
+        "grpo",
         (
             "    for step in run",
             "    with sampler.awake():\n        first = sampler.rollout(sampler.problems[:1])\n    for step in run",
@@ -231,7 +225,7 @@ def test_a_step_of_split_ranks_is_replayed_on_them_and_then_checked_in_one_proce
 def test_a_script_that_does_something_else_disagrees(tmp_path, pruned, capsys, new, message):
     run = shutil.copytree(pruned, tmp_path / "run")
     (script,) = run.glob("source_history/*/grpo.py")
-    script.write_text(edited(("rollout(args.prompts_per_step)", new)))
+    script.write_text(tiny.edited_source("grpo", ("rollout(args.prompts_per_step)", new)))
     assert re.search(message, trials.check(run)[1]) and "has been edited since it ran" in capsys.readouterr().err
 
 

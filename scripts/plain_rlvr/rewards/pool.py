@@ -366,8 +366,6 @@ def _locate(reward: str) -> tuple[Path, str]:
     if not colon or not function.isidentifier():
         name, function = reward, "score"
     path = BUILT_IN.get(name, Path(name).expanduser())
-    if not path.exists() and COMMANDS / name in BUILT_IN.values():
-        path = COMMANDS / name
     if not path.is_file() or path.suffix != ".py":
         raise user_error(
             f"--reward {reward}: there is no Python file {path}; "

@@ -1,4 +1,4 @@
 """A run's set-up, its loop of steps, checkpoints, reports and plots.
 
-It may import every group but `compat`.
+It may import every group.
 """

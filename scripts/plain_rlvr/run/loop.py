@@ -123,14 +123,6 @@ class Run(Setup):
         self.metrics.count("memory/peak_gb", devices.take_peak_gb(self.ranks.device))
         metrics = self.metrics.collect(self.ranks)
         self._add_speeds(metrics, sum(len(response.ids) for response in batch.responses))
-        is_unmasked = "sampler/logprob_gap" in metrics and "on_policy" not in vars(batch)
-        if is_unmasked and not all(response.on_policy for response in batch.responses):
-            message = (
-                "the batch holds off-policy responses, but the script never read batch.on_policy, so --tis-cap and "
-                "sampler/logprob_gap count them; copy the mask from update_policy in grpo.py"
-            )
-            require(not getattr(self.args, "tis_cap", None), message)
-            warn(message)
         if "sampler/fresh_logprob_gap" in metrics:  # for a step in which the script logs none, as in critic warm-up
             metrics.setdefault("sampler/logprob_gap", metrics["sampler/fresh_logprob_gap"])
         finite = [model.is_finite() for model in self.models.values()]
