@@ -85,7 +85,7 @@ _Steps = list[dict[str, float]]  # per step, tokens/sampled and the seconds of t
 
 def _write_random_model(name: str, folder: Path) -> None:
     """Its tokenizer reads one letter per token. Every 64th id is an EOS token, so that lengths vary."""
-    config = model_files.load_config_or_published(name)
+    config = model_files.locate(name).config_or_published()
     tokens = ["</s>", *string.ascii_letters, *(f"w{index}" for index in range(53, config.vocab_size))]
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, []))
     bpe.decoder = tokenizers.decoders.Fuse()
@@ -97,7 +97,7 @@ def _write_random_model(name: str, folder: Path) -> None:
 
 
 def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
-    tokenizer = model_files.load_tokenizer(args.model)
+    tokenizer = model_files.locate(args.model).tokenizer()
     if args.random_weights:
         rng = random.Random(0)
         questions = ["".join(rng.choices(string.ascii_letters, k=rng.randint(60, 120))) for _ in range(64)]
@@ -115,7 +115,7 @@ def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
 
 
 def _encoded(args: Args, work: _Work) -> list[list[int]]:
-    tokenizer = model_files.load_tokenizer(args.model)
+    tokenizer = model_files.locate(args.model).tokenizer()
     return [prepare.encode(problem, tokenizer, 1024) for problem in _prompts(args, work)]
 
 
@@ -172,7 +172,7 @@ def _train_trl(args: Args, work: _Work) -> _Steps:
         steps.append({"tokens/sampled": sum(map(len, completion_ids)), "time/sample": _clock() - timer.began})
         return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
 
-    timer, tokenizer = Timer(), model_files.load_tokenizer(args.model)
+    timer, tokenizer = Timer(), model_files.locate(args.model).tokenizer()
     assert args.trl_micro_batch
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
@@ -182,7 +182,7 @@ def _train_trl(args: Args, work: _Work) -> _Steps:
             gradient_accumulation_steps=work.prompts * work.group_size // args.trl_micro_batch,
             num_generations=work.group_size,
             max_completion_length=work.new_tokens,
-            generation_kwargs={"eos_token_id": model_files.load_stop_ids(args.model, tokenizer)},
+            generation_kwargs={"eos_token_id": model_files.locate(args.model).stop_ids(tokenizer)},
             model_init_kwargs={"dtype": torch.float32},
             beta=0,
             optim="adamw_torch_fused",
@@ -194,13 +194,13 @@ def _train_trl(args: Args, work: _Work) -> _Steps:
             disable_tqdm=True,
         )
         data = datasets.Dataset.from_list([{"prompt": problem.prompt} for problem in _prompts(args, work)])
-        trl.GRPOTrainer(model_files.resolve_model(args.model), reward, config, data, callbacks=[timer]).train()
+        trl.GRPOTrainer(model_files.locate(args.model).folder, reward, config, data, callbacks=[timer]).train()
     return steps
 
 
 def _fastest_micro_batch(args: Args, work: _Work) -> int:
     """Double the micro-batch size for as long as that makes each padded sequence 3% faster."""
-    model = model_files.load_weights(args.model).to(_DEVICE, torch.float32)
+    model = model_files.map_weights(model_files.locate(args.model)).to(_DEVICE, torch.float32)
     length = max(map(len, _encoded(args, work))) + work.new_tokens
 
     def seconds_each(size: int) -> float:
@@ -220,8 +220,11 @@ def _fastest_micro_batch(args: Args, work: _Work) -> int:
 
 
 def _sample(args: Args, work: _Work, ours: bool) -> _Steps:
-    tokenizer, model = model_files.load_tokenizer(args.model), model_files.load_weights(args.model).to(_DEVICE, _DTYPE)
-    stop_ids, steps = model_files.load_stop_ids(args.model, tokenizer), []
+    tokenizer, model = (
+        model_files.locate(args.model).tokenizer(),
+        model_files.map_weights(model_files.locate(args.model)).to(_DEVICE, _DTYPE),
+    )
+    stop_ids, steps = model_files.locate(args.model).stop_ids(tokenizer), []
     prompts = [ids for ids in map(torch.tensor, _encoded(args, work)) for _ in range(work.group_size)]
     for step in range(args.steps):
         began = _clock()
@@ -280,7 +283,7 @@ def _compute_lower_bound(args: Args, work: _Work, tokens: float, rate: float) ->
     A forward pass takes 2 FLOPs per weight and token. Sampling costs one forward pass, and training as much as three.
     """
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(model_files.load_config(args.model))
+        model = transformers.AutoModelForCausalLM.from_config(model_files.locate(args.model).config())
     head, body = model.get_output_embeddings().weight.numel(), model.base_model.num_parameters(exclude_embeddings=True)
     prompt_tokens = sum(map(len, _encoded(args, work)))
     return 4 * 2 * (body * (prompt_tokens + tokens) + head * tokens) / rate / tokens

@@ -97,7 +97,7 @@ def train_trl(args: grpo.Args, folder: Path, is_matched: bool, bf16: bool) -> tu
     data = datasets.Dataset.from_list(
         [{"prompt": as_messages(x.prompt), "answer": x.answer} for x in task.train.problems]
     )
-    trl.GRPOTrainer(model_files.resolve_model(args.model), reward, config, data, callbacks=[Timer()]).train()
+    trl.GRPOTrainer(model_files.locate(args.model).folder, reward, config, data, callbacks=[Timer()]).train()
     models = {0: args.model} | {int(x.name.split("-")[1]): str(x) for x in folder.glob("checkpoint-*")}
     return times, {step: evaluate(replace(args, model=models[step], out=str(folder))) for step in sorted(models)}
 

@@ -43,7 +43,7 @@ class Args(PromptArgs):
 def _load_tokenizer(model: str) -> Any:
     from plain_rlvr.model import model_files  # it imports transformers, which takes seconds
 
-    return model_files.load_tokenizer(model)
+    return model_files.locate(model).tokenizer()
 
 
 def _is_among(out: Path, inputs: Sequence[str]) -> bool:

@@ -89,14 +89,12 @@ def _read_problems(path: str) -> list[Problem]:
     return problems
 
 
-def main(reward: str | None = None) -> None:
-    """Run the command line of this script or, given `reward`, that of one reward file."""
+def main() -> None:
     parser = argparse.ArgumentParser(description="Score each row of a JSONL file, and print one JSON line per row.")
-    if reward is None:
-        parser.add_argument("reward", help=f"{', '.join(BUILT_IN)}, FILE.py or FILE.py:function")
+    parser.add_argument("reward", help=f"{', '.join(BUILT_IN)}, FILE.py or FILE.py:function")
     parser.add_argument("file", help='a JSONL file whose rows have "response" and "answer"')
     args = parser.parse_args()
-    score_file(reward or args.reward, args.file)
+    score_file(args.reward, args.file)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""The reward `code`: the fraction of tests that a response's program passes.
-
-python scripts/verify_code.py FILE.jsonl
-"""
+"""The reward `code`: the fraction of tests that a response's program passes. Reward files import it."""
 
 from plain_rlvr.sandbox import caller
 from plain_rlvr.verifiers.code_tests import (
@@ -28,9 +25,3 @@ def run_python(program: str, cpu_seconds: int = 1) -> str:
     """For tools: run a program in the sandbox. Returns what it printed, and then the error that ended it, if any."""
     outcome = caller.run({"kind": "script", "program": _SHOWING_ERRORS.format(program=program)}, b"", cpu_seconds)
     return outcome.stdout.decode(errors="replace") + (f"Stopped: {outcome.failure}" if outcome.failure else "")
-
-
-if __name__ == "__main__":
-    from score import main
-
-    main("code")

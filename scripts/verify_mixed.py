@@ -50,9 +50,3 @@ def _verifier(answer: Any) -> ModuleType:
     else:
         holds_tests = isinstance(answer, dict) or _TESTS.match(str(answer)) is not None
     return verify_code if holds_tests else verify_math
-
-
-if __name__ == "__main__":
-    from score import main
-
-    main(__file__)

@@ -5,6 +5,8 @@ from unittest import mock
 import transformers
 
 import tiny
+from plain_rlvr.rewards.episodes import Question
+from plain_rlvr.rewards.worker import Failure
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_routed_experts": 4, "first_k_dense_replace": 1}
 KINDS = {
@@ -44,3 +46,17 @@ def write_with_buffers(folder, kind, **overrides):
             buffer.uniform_(0.2, 0.9)
     model.save_pretrained(folder)
     return model
+
+
+def call_tools(pool, calls):
+    """The output of each (name, arguments), or a failure if the tool raises, hangs or kills its worker."""
+    turns = [{"tool_calls": [{"function": {"name": name, "arguments": given}}]} for name, given in calls]
+    answers = pool.wait([pool.ask(Question([turn], {})) for turn in turns])
+    answers = [Failure("error", *x.tool_errors) if any(getattr(x, "tool_errors", ())) else x for x in answers]
+    return [x if isinstance(x, Failure) else x.messages[0]["content"] for x in answers]
+
+
+def replies(pool, calls):
+    """The messages with which a reward file's `reply` answers each (messages, row)."""
+    answers = pool.wait([pool.ask(Question(messages, row)) for messages, row in calls])
+    return [x if isinstance(x, Failure) else x.messages for x in answers]

@@ -54,7 +54,7 @@ def run_job(script, out, flags, pause=0.0):
 
 def launch(ranks, jobs, folder, **options):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    prefix = [tiny.ROOT / "scripts/relaunch.py", str(ranks)] * (ranks > 1)
+    prefix = [tiny.ROOT / "tests/relaunch.py", str(ranks)] * (ranks > 1)
     done = tiny.run([sys.executable, *prefix, __file__, folder / "jobs.json"], **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
 

@@ -209,7 +209,7 @@ def compare(command, world_size):
     script, *flags = shlex.split(command)
     module = importlib.import_module(script.removesuffix(".py"))
     args = common.parse_args(module.Args, module.PRESETS, flags)
-    config = model_files.load_config_or_published(args.model)
+    config = model_files.locate(args.model).config_or_published()
     config.dtype = torch.bfloat16
 
     def without_weights(_):

@@ -131,7 +131,7 @@ def train(script, flags, fault=None):
     """Run a script's file as its command line does. Each rank of a larger job comes back through this file."""
     ranks = int([1, *re.findall(r"--nproc (\d)", " ".join(flags))][-1])
     if ranks > 1:
-        command = [sys.executable, tiny.ROOT / "scripts/relaunch.py", str(ranks), __file__, "rank", fault or "", script]
+        command = [sys.executable, tiny.ROOT / "tests/relaunch.py", str(ranks), __file__, "rank", fault or "", script]
         done = tiny.run([*command, *flags], fork=True)
         assert done.returncode == 0, done.stderr
     else:

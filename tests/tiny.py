@@ -20,7 +20,8 @@ import common
 import forked
 import score
 import shortcuts
-from plain_rlvr.storage import tensor_files
+from plain_rlvr.model import model_files
+from plain_rlvr.storage import saved_models, tensor_files
 
 shortcuts.take()
 
@@ -248,6 +249,16 @@ def group(prompt, responses, scores=None, extracted=None):
 
 def batch_of(lengths):
     return common.Batch([group([0], [[3] * length for length in lengths])])
+
+
+def load_weights(name):
+    """A model on the CPU. For a run or a checkpoint, the trained weights are applied."""
+    files = model_files.locate(name)
+    lm = model_files.map_weights(files)
+    update = saved_models.updater(files.updates, lm)
+    for key, weight in tensor_files.named_state(lm).items():
+        weight.data = update(key, weight.data)
+    return lm
 
 
 def stock_logprobs(model, prompt, response, temperature=1.0):

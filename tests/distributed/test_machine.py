@@ -53,7 +53,7 @@ def test_only_a_nodes_first_rank_asks_the_hub(files, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
     fetched = [{"org/model": "another node's"}, {}, {"org/model": str(files / "model")}, {}]
     with hub.one_rank_first(SimpleNamespace(rank=3, world_size=4, gather=lambda _: fetched), ["org/model"], []):
-        assert model_files.load_config("org/model").hidden_size == 16 and datasets.config.HF_HUB_OFFLINE
+        assert model_files.locate("org/model").config().hidden_size == 16 and datasets.config.HF_HUB_OFFLINE
     assert model_files.full_name("org/model") == "org/model" and not datasets.config.HF_HUB_OFFLINE
 
 

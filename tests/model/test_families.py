@@ -14,7 +14,6 @@ import common
 import export
 import tiny
 from helpers import write_with_buffers
-from plain_rlvr.model import model_files
 from plain_rlvr.storage import atomic
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -93,7 +92,7 @@ def test_a_checkpoint_keeps_its_buffers_unrounded_without_its_base(tmp_path):
     stock = write_with_buffers(base, "gemma4_text")
     tiny.train("grpo", run, f"--model {base} --lr 0 --steps 1 --prompts-per-step 1 --save-dtype bfloat16")
     shutil.rmtree(base)
-    torch.testing.assert_close(model_files.load_weights(str(run)).state_dict(), stock.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(tiny.load_weights(str(run)).state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
@@ -109,7 +108,7 @@ def test_a_run_saved_without_buffers_gets_them_from_its_base(tmp_path, flags):
     export.main(str(run), tmp_path / "exported")
     assert_holds(tmp_path / "exported", base)
     with pytest.raises(SystemExit, match="lacks buffers.*export it again"):
-        model_files.load_weights(str(shutil.copytree(run / "model", tmp_path / "copy")))
+        tiny.load_weights(str(shutil.copytree(run / "model", tmp_path / "copy")))
     tiny.train("grpo", run, own)
     assert_holds(run / "model", base)
 
@@ -121,4 +120,4 @@ def test_the_advice_on_a_peft_folder_gives_the_adapted_model(tmp_path):
     with pytest.raises(SystemExit, match="is a peft adapter") as refusal:
         tiny.train("grpo", tmp_path / "run", f"--model {tmp_path}/adapter")
     exec(re.search("`(.*)`", str(refusal.value))[1].replace("'merged'", repr(str(tmp_path / "merged"))))
-    torch.testing.assert_close(model_files.load_weights(str(tmp_path / "merged"))(IDS).logits, adapted(IDS).logits)
+    torch.testing.assert_close(tiny.load_weights(str(tmp_path / "merged"))(IDS).logits, adapted(IDS).logits)

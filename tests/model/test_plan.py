@@ -8,14 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-import tyro
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import common
 import dapo
-import plan as command
 import tiny
+import vapo
 from plain_rlvr.model import memory_plan as plan
 from plain_rlvr.model import memory_terms, model_files
 from plain_rlvr.model.forward import Network
@@ -42,7 +41,7 @@ def no_hub(monkeypatch, tmp_path):
 
 
 def job_for(config, **changes):
-    config = model_files.load_config_or_published(config) if isinstance(config, str) else config
+    config = model_files.locate(config).config_or_published() if isinstance(config, str) else config
     job = plan.Job(
         policy=measure(config), gpus=1, gpu_gb=80, max_prompt_tokens=2048, max_new_tokens=20480, engine="vllm"
     )
@@ -75,13 +74,13 @@ def gib(*sizes):
     ],
 )
 def test_short_names(name, expected):
-    assert model_files.resolve_model(name) == expected
+    assert model_files.locate(name).folder == expected
 
 
 def test_a_folder_wins_over_a_short_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     transformers.Qwen2Config(**TINY).save_pretrained("Qwen2.5-32B")
-    assert model_files.load_config_or_published("Qwen2.5-32B").hidden_size == 64
+    assert model_files.locate("Qwen2.5-32B").config_or_published().hidden_size == 64
 
 
 @pytest.mark.parametrize(
@@ -106,8 +105,8 @@ def test_a_missing_model_is_explained_in_one_line(tmp_path, monkeypatch, name, m
 
 def test_only_planning_falls_back_and_it_says_so(capsys):
     with pytest.raises(SystemExit, match="could not be fetched"):
-        model_files.load_config("Qwen2.5-7B")
-    model_files.load_config_or_published("Qwen2.5-7B")
+        model_files.locate("Qwen2.5-7B").config()
+    model_files.locate("Qwen2.5-7B").config_or_published()
     assert "published shape" in capsys.readouterr().err
 
 
@@ -123,7 +122,7 @@ def test_only_planning_falls_back_and_it_says_so(capsys):
     ],
 )
 def test_published_shapes_have_the_published_sizes(name, billions):
-    assert round(measure(model_files.load_config_or_published(name)).parameters / 1e9, 2) == billions
+    assert round(measure(model_files.locate(name).config_or_published()).parameters / 1e9, 2) == billions
 
 
 def test_hardware():
@@ -280,7 +279,7 @@ def test_a_small_model_gets_the_fast_settings():
 
 def test_fsdp2_is_chosen_where_ddp_would_leave_the_sampler_a_far_smaller_cache():
     job = job_for("Qwen2.5-1.5B", gpus=8)
-    job = replace(job, critic=measure(model_files.load_config_or_published("Qwen2.5-1.5B"), critic=True))
+    job = replace(job, critic=measure(model_files.locate("Qwen2.5-1.5B").config_or_published(), critic=True))
     chosen, ddp = plan.make(job), plan.make(replace(job, parallel="ddp"))
     assert ddp.fits and chosen.parallel == "fsdp" and chosen.cache_bytes > 1.5 * ddp.cache_bytes
 
@@ -318,7 +317,7 @@ def test_the_reference_is_free_under_lora():
 
 def test_a_split_critic_is_sharded_over_its_own_ranks():
     job = job_for("Qwen2.5-32B", gpus=64)
-    critic = measure(model_files.load_config_or_published("Qwen2.5-32B"), critic=True)
+    critic = measure(model_files.locate("Qwen2.5-32B").config_or_published(), critic=True)
     result = plan.make(replace(job, critic=critic, critic_ranks=24))
     backbone = PARAMETERS_32B - 152_064 * 5120
     assert row(result, "policy optimizer") == gib(8 * PARAMETERS_32B / 40, 8 * PARAMETERS_32B / 40, 0)
@@ -353,7 +352,7 @@ def test_explicit_settings_are_kept_even_if_they_do_not_fit():
 
 
 def test_a_cpu_run_is_refused_if_its_state_exceeds_the_hosts_memory():
-    config = model_files.load_config_or_published("Qwen2.5-1.5B")  # 16 bytes a parameter are 24.7 GB
+    config = model_files.locate("Qwen2.5-1.5B").config_or_published()  # 16 bytes a parameter are 24.7 GB
     job = plan.Job(policy=measure(config), gpus=1, gpu_gb=None, max_prompt_tokens=8, max_new_tokens=8, engine="torch")
     assert plan.make(replace(job, host_bytes=25 * 10**9)).fits
     refused = plan.make(replace(job, host_bytes=24 * 10**9))
@@ -382,11 +381,15 @@ def test_impossible_layouts_are_errors(changes, message):
         plan.make(job_for(config, gpu_gb=None, critic=measure(config, critic=True), **changes))
 
 
-def test_the_command_fails_only_if_the_plan_does_not_fit(capsys):
-    command.main(tyro.cli(command.Args, args=["--model", "Qwen2.5-7B", "--plan-for", "8x80", "--critic"]))
-    assert "critic weights" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="does not fit on 1x80. It would fit with 4 GPUs"):
-        command.main(tyro.cli(command.Args, args=["--model", "Qwen2.5-7B", "--plan-for", "1x80"]))
+def test_planning_for_other_hardware_fails_only_if_the_plan_does_not_fit(capsys):
+    def plan_for(script, hardware):
+        flags = f"--model Qwen2.5-7B --data missing.jsonl --plan-for {hardware}"
+        with pytest.raises(SystemExit) as stop:
+            script.main(common.parse_args(script.Args, {}, flags.split()))
+        return stop.value.code
+
+    assert plan_for(vapo, "8x80") == 0 and "critic weights" in capsys.readouterr().out
+    assert "does not fit. It would fit with 4 GPUs" in plan_for(dapo, "1x80")
 
 
 @pytest.mark.parametrize(("flags", "steps"), [("", 15), ("--keep-rollouts all", 350), ("--save-every 0", 350)])

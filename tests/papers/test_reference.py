@@ -13,7 +13,7 @@ import grpo
 import ppo
 import tiny
 import vapo
-import verify_dapo
+from plain_rlvr.verifiers import dapo_strings
 
 VECTORS = json.loads(
     Path(os.environ.get("REFERENCE_VECTORS") or tiny.ROOT / "tests/reference_vectors.json").read_text()
@@ -179,8 +179,8 @@ def positive_nll(case):
 
 def dapo_score(case):
     responses, truths = case.inputs["responses"], case.inputs["ground_truths"]
-    case.check("score", [2 * verify_dapo.score(*pair) - 1 for pair in zip(responses, truths, strict=True)])
-    predictions = [verify_dapo.extract(response) for response in responses]
+    case.check("score", [2 * dapo_strings.score(*pair) - 1 for pair in zip(responses, truths, strict=True)])
+    predictions = [dapo_strings.extract(response) for response in responses]
     assert ["[INVALID]" if text is None else text for text in predictions] == case.expected["pred"]
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import common
+import helpers
 import tiny
 from plain_rlvr.rewards.pool import Pool
 from tiny import ROOT, SCRIPTS
@@ -291,8 +292,10 @@ def test_the_api_pages_example_skips_an_update_whose_gradient_is_not_finite(in_f
 def test_the_multi_turn_example_is_a_working_reward_file(tmp_path):
     (tmp_path / "lockers.py").write_text(FENCE.findall(text_of(ROOT / "docs/rollouts.md"))[0])
     with Pool(str(tmp_path / "lockers.py"), workers=1) as pool:
-        assert pool.call_tools([("lookup", {"locker": 7})]) == ["1007"]
-        replies = pool.reply([([{"role": "assistant", "content": x}], {"answer": "1007"}) for x in ("1007", "7")])
+        assert helpers.call_tools(pool, [("lookup", {"locker": 7})]) == ["1007"]
+        replies = helpers.replies(
+            pool, [([{"role": "assistant", "content": x}], {"answer": "1007"}) for x in ("1007", "7")]
+        )
     assert replies == [[], [{"role": "user", "content": "That is wrong. Try again."}]]
 
 

@@ -149,8 +149,8 @@ def copy_of_the_source(folder):
 TRAIN = """
 import runpy, sys
 path = list(sys.path)
-import common, dapo, plan, score
-assert (plan.OWNER, score.OWNER) == ("user", "user") and sys.path[: len(path)] == path
+import common, dapo, plot, score
+assert (plot.OWNER, score.OWNER) == ("user", "user") and sys.path[: len(path)] == path
 common.launch(dapo.main, common.parse_args(dapo.Args, dapo.PRESETS))
 files = [common.__file__, sys.modules["plain_rlvr.run.loop"].__file__]
 
@@ -176,7 +176,7 @@ def check_setup():
 def train_from(root, work):
     """Train and evaluate in a folder with modules of the user's that have our names, beside another installation."""
     tiny.write_task(work)
-    for name in ("plan", "score"):
+    for name in ("plot", "score"):
         (work / f"{name}.py").write_text("OWNER = 'user'")
     (work / "reward.py").write_text(REWARD.format(root=str(root)))
     (work / "other/plain_rlvr").mkdir(parents=True)

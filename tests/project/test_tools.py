@@ -10,8 +10,8 @@ import tyro
 
 import evaluate
 import tiny
-import verify_last_number
 from plain_rlvr.data import word_problems
+from plain_rlvr.verifiers import last_number
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -69,13 +69,13 @@ def test_the_demos_answers_are_right_and_its_test_calculations_unseen():
     ],
 )
 def test_last_number_compares_values(response, answer, score):
-    assert verify_last_number.score(response, answer) == score
+    assert last_number.score(response, answer) == score
 
 
 def test_last_number_reports_references_that_it_cannot_match():
-    verify_last_number.check_answer("43.0")
+    last_number.check_answer("43.0")
     with pytest.raises(ValueError, match="not a plain number"):
-        verify_last_number.check_answer("3/4")
+        last_number.check_answer("3/4")
 
 
 def test_evaluating_a_run_treats_rewards_as_the_run_did_and_cuts_no_prompt(tmp_path):
@@ -92,10 +92,6 @@ def test_evaluating_a_run_treats_rewards_as_the_run_did_and_cuts_no_prompt(tmp_p
 @pytest.mark.parametrize(
     ("words", "printed"),
     [
-        ("model_files.py model", "stop ids: [1, 2]"),
-        ("tensor_files.py model", "lm_head.weight\t[18, 16]"),
-        ("torch_sampler.py model 1+1= --samples 1 --max-new-tokens 2", "'"),
-        ("word_problems.py test", '"answer": '),
         (f"run_folder.py {tiny.ROOT}/tests/fixtures/format_1/run", "checkpoint of step 2: whole"),
         ("ablate.py dapo --print-commands", "# naive GRPO"),
     ],

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import common
+import helpers
 import reference
 import tiny
 from plain_rlvr.rollout.backlog import Backlog
@@ -163,8 +164,8 @@ def test_a_tools_output_is_the_same_text_in_every_process(tmp_path):
     for seed in "12":
         with mock.patch.dict(os.environ, PYTHONHASHSEED=seed), Pool(str(tmp_path / "own.py"), workers=1) as pool:
             calls = [("show", {"code": code}) for code in ["''.join(set('abcdefghijkl'))", *texts, *unstable]]
-            order, *outputs = pool.call_tools(calls)
-            failures = [*outputs[len(texts) :], *pool.reply([([{"role": "assistant", "content": ""}], {})])]
+            order, *outputs = helpers.call_tools(pool, calls)
+            failures = [*outputs[len(texts) :], *helpers.replies(pool, [([{"role": "assistant", "content": ""}], {})])]
         orders.append(order)
         assert outputs[: len(texts)] == list(texts.values())
         assert all("prints as a memory address" in failure.cause for failure in failures)

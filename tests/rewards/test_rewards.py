@@ -96,7 +96,7 @@ def test_the_mixed_reward_keeps_the_fingerprint_of_its_first_release():
 
 
 def test_a_command_outlives_the_reader_of_its_output():
-    command = [sys.executable, tiny.ROOT / "scripts/word_problems.py", "train"]
+    command = [sys.executable, tiny.ROOT / "scripts/prepare.py", "word-problems:train"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() == 0

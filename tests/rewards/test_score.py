@@ -163,10 +163,10 @@ def test_the_clock_leaves_out_queueing_and_pauses_for_untimed_work_which_has_its
 def test_our_commands_hide_no_installed_library_from_a_reward(reward_file, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     reward_file("VALUE = 0.25", name="site/evaluate.py")
-    reward_file("VALUE = 0.5", name="plan.py")
+    reward_file("VALUE = 0.5", name="plot.py")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     with Pool(reward_file(), workers=1) as pool:
-        (result,) = run(pool, "import evaluate, plan, verify_math; result = evaluate.VALUE + plan.VALUE")
+        (result,) = run(pool, "import evaluate, plot, verify_math; result = evaluate.VALUE + plot.VALUE")
     assert result == Result(0.75, "ok", None)
 
 
@@ -346,7 +346,7 @@ def command(tmp_path, lines, script, *arguments):
     return subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("script", [("score.py", "math"), ("verify_math.py",), ("verify_dapo.py",)])
+@pytest.mark.parametrize("script", [("score.py", "math"), ("score.py", "dapo")])
 def test_the_command_line_prints_one_score_per_row(tmp_path, script):
     rows = [("Answer: 7", 7), ("Answer: 8", "7"), ("7", "7")]
     done = command(tmp_path, [json.dumps({"response": text, "answer": answer}) for text, answer in rows], *script)

@@ -5,6 +5,7 @@ from urllib.parse import quote_plus
 
 import pytest
 
+import helpers
 import tiny
 from plain_rlvr.console import mask_secrets
 from plain_rlvr.data import problems
@@ -81,7 +82,7 @@ def test_no_text_of_a_worker_holds_a_part_of_a_secret(tmp_path):
     steps = [*codes[:4], "KEY, 0, False", "{'role': 'user', 'content': '', 'of': [KEY]}, 0, False", "[[KEY]], 0, False"]
     with Pool(str(tmp_path / "own.py"), workers=1) as pool:
         found = [pool.instruction, *pool.score(codes, codes), *pool.unreadable(codes[:2]).values()]
-        found += pool.call_tools([("show", {"code": code}) for code in codes])
+        found += helpers.call_tools(pool, [("show", {"code": code}) for code in codes])
         found += pool.wait([pool.ask(Question([{"content": text}], {}, episode=0)) for text in steps])
         found += pool.wait([pool.close_episode(0)])
     assert all("***" in repr(item) and "sk-" not in repr(item) and "xW7" not in repr(item) for item in found)

@@ -268,7 +268,7 @@ def test_under_a_budget_other_settings_need_a_list_of_problems():
 def test_two_ranks_sample_what_one_does_and_must_make_the_same_calls(parts, tmp_path):
     (tmp_path / "calls.py").write_text(ON_RANKS)
     paths = os.pathsep.join(str(tiny.ROOT / name) for name in ("", "scripts", "tests"))
-    command = [sys.executable, tiny.ROOT / "scripts/relaunch.py", 2, tmp_path / "calls.py", tmp_path / "two"]
+    command = [sys.executable, tiny.ROOT / "tests/relaunch.py", 2, tmp_path / "calls.py", tmp_path / "two"]
     done = tiny.run(command, fork=True, env=os.environ | {"PYTHONPATH": paths})
     assert done.returncode == 0, done.stderr
     with pytest.MonkeyPatch.context() as patch:

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import common
+import helpers
 import replay
 import tiny
 from helpers import slow_gae
@@ -356,7 +357,7 @@ def test_a_template_that_drops_replies_is_refused(tmp_path, role):
 def test_the_python_example_runs_programs_in_the_sandbox(tmp_path):
     programs = ["print(6 * 7)", "print('a'); 1 / 0", "print(", "", "print('x' * 9999)", f"open('{tmp_path}/x', 'w')"]
     with Pool(str(EXAMPLES / "python_tool.py"), workers=1) as pool:
-        outputs = pool.call_tools([("python", {"code": program}) for program in programs])
+        outputs = helpers.call_tools(pool, [("python", {"code": program}) for program in programs])
     assert outputs[:2] == ["42\n", "a\nZeroDivisionError: division by zero\n"] and outputs[2].startswith("SyntaxError")
     assert outputs[3] == "The program printed nothing." and 2000 < len(outputs[4]) < 2010
     assert outputs[5].startswith("PermissionError") and not (tmp_path / "x").exists()

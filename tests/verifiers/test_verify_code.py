@@ -565,16 +565,16 @@ def test_a_sample_of_mbpp_solutions_pass():
         assert score(row["code"], answer) == 1, row["task_id"]
 
 
-def run_script(name, rows, tmp_path):
+def run_script(reward, rows, tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_text("".join(json.dumps({"response": response, "answer": answer}) + "\n" for response, answer in rows))
-    output = subprocess.check_output([sys.executable, ROOT / "scripts" / name, file], text=True)
+    output = subprocess.check_output([sys.executable, ROOT / "scripts/score.py", reward, file], text=True)
     return [json.loads(line) for line in output.splitlines()]
 
 
 def test_command_line(tmp_path):
     asserts = ["assert x > 0", "assert x > 1"]
-    results = run_script("verify_code.py", [(fenced("x = 1"), asserts), ("No idea.", asserts)], tmp_path)
+    results = run_script("code", [(fenced("x = 1"), asserts), ("No idea.", asserts)], tmp_path)
     assert [(result["score"], result["status"]) for result in results] == [(0.5, "ok"), (0, "no_answer")]
 
 
@@ -587,7 +587,8 @@ def test_mixed_reward_picks_a_verifier_per_row(tmp_path):
         ("\\boxed{4}", ["assert x == 4"]),
         (fenced("x = 4"), ["assert x == 4"]),
     ]
-    assert [result["score"] for result in run_script("verify_mixed.py", rows, tmp_path)] == [1, 0, 0.5, 1, 0, 1]
+    results = run_script(ROOT / "scripts/verify_mixed.py", rows, tmp_path)
+    assert [result["score"] for result in results] == [1, 0, 0.5, 1, 0, 1]
 
 
 def test_a_tests_data_may_look_like_code_that_the_sandbox_lacks():

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-import verify_dapo
-import verify_last_number
 import verify_math
 import verify_mixed
+from plain_rlvr.verifiers import dapo_strings, last_number
 from score import Pool
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -696,13 +695,13 @@ def test_an_answer_is_judged_by_its_question(question, reference, final, expecte
     ],
 )
 def test_last_number_reads_only_what_follows_the_thinking(response, expected):
-    assert verify_last_number.score(response, "7") == expected
+    assert last_number.score(response, "7") == expected
 
 
 def test_last_number_takes_a_percentage_only_if_the_question_speaks_of_one():
-    assert verify_last_number.score("It is 25%.", "25", "How many apples are left?") == 0
-    assert verify_last_number.score("It is 25%.", "25", "What percentage is left?") == 1
-    assert verify_last_number.score("So 50% of them is 25.", "25", "How many apples are left?") == 1
+    assert last_number.score("It is 25%.", "25", "How many apples are left?") == 0
+    assert last_number.score("It is 25%.", "25", "What percentage is left?") == 1
+    assert last_number.score("So 50% of them is 25.", "25", "How many apples are left?") == 1
 
 
 def test_a_long_loop_is_read_in_linear_time():
@@ -758,7 +757,7 @@ LATEX = r"""
 """
 
 
-@pytest.mark.parametrize("reward", [verify_math, verify_dapo])
+@pytest.mark.parametrize("reward", [verify_math, dapo_strings])
 @pytest.mark.parametrize("reference", re.split(r" \| |\n +", LATEX.strip()))
 def test_references_with_damaged_escapes_are_reported(reward, reference):
     unescaped = re.sub(r"\\[abfnrtv]", lambda escape: escape[0].encode().decode("unicode_escape"), reference)

@@ -62,7 +62,7 @@ class Plan(Layout):
 
 
 def job_for(args: Any, **facts: Any) -> Job:
-    """The job that a training script's flags or plan.py's describe, with the facts that no flag gives."""
+    """Describe a job by a training script's flags, and by the facts that no flag gives."""
     given = {name: getattr(args, name) for name in ["max_prompt_tokens", "max_new_tokens", "lora_rank", *_CHOICES]}
     given["parallel"] = None if args.parallel == "auto" else args.parallel
     return Job(**given | facts)

@@ -24,7 +24,7 @@ from plain_rlvr.console import require, user_error, warn
 from plain_rlvr.data.cells import ChatFormat
 from plain_rlvr.data.prompts import end_of_turn
 from plain_rlvr.model import attention
-from plain_rlvr.storage import atomic, saved_models, tensor_files
+from plain_rlvr.storage import atomic, saved_models
 
 # The two layouts of multimodal checkpoints, and the names of their weights in a text model.
 _TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
@@ -331,36 +331,3 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-# For commands that need one thing of a model
-
-
-def load_weights(name: str) -> Any:
-    """Load a model on the CPU. For a run or a checkpoint, the trained weights are applied."""
-    files = locate(name)
-    lm = map_weights(files)
-    update = saved_models.updater(files.updates, lm)
-    for key, weight in tensor_files.named_state(lm).items():
-        weight.data = update(key, weight.data)
-    return lm
-
-
-def load_tokenizer(name: str) -> Any:
-    return locate(name).tokenizer()
-
-
-def load_stop_ids(name: str, tokenizer: Any) -> list[int]:
-    return locate(name).stop_ids(tokenizer)
-
-
-def load_config(name: str) -> Any:
-    return locate(name).config()
-
-
-def load_config_or_published(name: str) -> Any:
-    return locate(name).config_or_published()
-
-
-def resolve_model(name: str) -> str:
-    return locate(name).folder

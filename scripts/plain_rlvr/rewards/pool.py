@@ -24,11 +24,13 @@ from plain_rlvr.rewards.episodes import Question
 from plain_rlvr.rewards.values import Reward
 from plain_rlvr.rewards.worker import STOP_SIGNALS, Clock, Failure, Result
 
+_VERIFIERS = Path(__file__).resolve().parents[1] / "verifiers"
+_MIXED = COMMANDS / "verify_mixed.py"
 BUILT_IN = {
     "math": COMMANDS / "verify_math.py",
-    "dapo": COMMANDS / "verify_dapo.py",
+    "dapo": _VERIFIERS / "dapo_strings.py",
     "code": COMMANDS / "verify_code.py",
-    "last-number": COMMANDS / "verify_last_number.py",
+    "last-number": _VERIFIERS / "last_number.py",
 }
 RETRY_PAUSE = 3.0  # seconds
 _LOAD_TIMEOUT = 300.0  # Imports from a busy network file system can take minutes.
@@ -74,7 +76,7 @@ class Pool:
         self._lock = threading.Lock()
         self._cancelled = cancelled or threading.Event()
         self._files = source_code.with_imports(self._path)
-        self.files = {} if self._path.parent == COMMANDS and self._path.name.startswith("verify_") else self._files
+        self.files = {} if self._path in (*BUILT_IN.values(), _MIXED) else self._files
         """A user's reward file and its local modules as they were at the start, which is what every worker runs."""
         self.fingerprint = _fingerprint(self._path, self._files[self._path.name][1], self._function)
         self.digest = source_code.digest(repr([self.fingerprint, *(text for _, text in self.files.values())]).encode())
@@ -167,18 +169,6 @@ class Pool:
                 if any(job.reply is _CANCELLED for job in jobs):
                     self._give_up()
         return [job.reply for job in jobs]
-
-    def call_tools(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[str | Failure]:
-        """The output of each (name, arguments), or a failure if the tool raises, hangs or kills its worker."""
-        turns = [{"tool_calls": [{"function": {"name": name, "arguments": given}}]} for name, given in calls]
-        answers = self.wait([self.ask(Question([turn], {})) for turn in turns])
-        answers = [Failure("error", *x.tool_errors) if any(getattr(x, "tool_errors", ())) else x for x in answers]
-        return [x if isinstance(x, Failure) else x.messages[0]["content"] for x in answers]
-
-    def reply(self, calls: Sequence[tuple[list[dict[str, Any]], dict[str, Any]]]) -> list[list[dict] | Failure]:
-        """The messages with which the file's `reply` answers each (messages, row)."""
-        answers = self.wait([self.ask(Question(messages, row)) for messages, row in calls])
-        return [x if isinstance(x, Failure) else x.messages for x in answers]
 
     def unreadable(self, answers: Sequence[Any]) -> dict[int, str]:
         """Map the index of each reference that the file's `check_answer` rejects to the reason."""
@@ -379,7 +369,7 @@ def _fingerprint(path: Path, content: bytes, function: str) -> str:
     for name, built_in in BUILT_IN.items():
         if path == built_in:
             return name if function == "score" else f"{name}:{function}"
-    if path == COMMANDS / "verify_mixed.py" and function == "score":  # ours too, so a new version is the same reward
+    if path == _MIXED and function == "score":  # ours too, so a new version is the same reward
         return _FIRST_MIXED_FINGERPRINT
     return hashlib.sha256(content + b"\0" + function.encode()).hexdigest()[:16]
 

@@ -14,7 +14,7 @@ from plain_rlvr.rewards.values import Reward, add_up, masked, quoted, read_rewar
 from plain_rlvr.rewards.worker import Result, RewardError
 
 _DEFAULT_TIMEOUT = 30.0
-_IMPORTS_OUR_SCORE = re.compile(rb"from score import.*(untimed|main)|score\.untimed")
+_IMPORTS_OUR_SCORE = re.compile(rb"from score import.*untimed|score\.untimed")
 
 
 class _AsAtTheStart:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from plain_rlvr.console import require
-from plain_rlvr.model.model_files import load_tokenizer
+from plain_rlvr.model.model_files import locate
 from plain_rlvr.rollout.monitor import excerpt
 from plain_rlvr.storage import atomic, run_folder, saved_models, tensor_files
 
@@ -113,7 +113,7 @@ def _curves(rows: list[_Json], notes: list[str]) -> _Json:
 def _decoder(run: Path) -> _Decode | None:
     for find in (lambda: str(run.resolve() / "model"), lambda: saved_models.first_model(run, "policy")):
         with contextlib.suppress(SystemExit, *_DAMAGE):
-            decode = functools.partial(load_tokenizer(find()).decode, clean_up_tokenization_spaces=False)
+            decode = functools.partial(locate(find()).tokenizer().decode, clean_up_tokenization_spaces=False)
             return functools.lru_cache(2**16)(lambda ids: decode(list(ids)))  # noqa: B023 (the loop ends here)
     return None
 

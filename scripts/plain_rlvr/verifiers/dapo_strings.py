@@ -2,7 +2,7 @@
 
 It compares the last `Answer:` line with the reference as strings, after a fixed clean-up. So for 42 it accepts
 `Answer: $42$` and `Answer: x = 42`, but not `Answer: 42.`, `Answer: 042` or a bare `\\boxed{42}`. For anything but
-a reproduction, use verify_math.py.
+a reproduction, use `--reward math`.
 """
 
 import re
