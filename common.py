@@ -41,11 +41,11 @@ from plain_rlvr.rollout import options
 from plain_rlvr.rollout.backlog import Backlog
 from plain_rlvr.rollout.options import Options, Tokens
 from plain_rlvr.rollout.response import NO_IDS, UNSCORED, Group, Response, has_ended, new_group
-from plain_rlvr.run.loop import Run
-from plain_rlvr.run.models import load_critic, load_policy, load_reference
-from plain_rlvr.run.setup import Setup
 from plain_rlvr.settings import Args, require_nonnegative
 from plain_rlvr.storage.resume import parse_args
+from plain_rlvr.train.loop import Run
+from plain_rlvr.train.models import load_critic, load_policy, load_reference
+from plain_rlvr.train.setup import Setup
 
 # fmt: off
 __all__ = [

@@ -28,7 +28,7 @@ from matplotlib.figure import Figure
 import chain_task
 import testbed
 from plain_rlvr import COMMANDS, use_own_scripts
-from plain_rlvr.run.seeds import difference, estimate
+from plain_rlvr.reports.seeds import difference, estimate
 from plain_rlvr.storage import run_folder
 
 use_own_scripts()

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 import ablate
 from plain_rlvr.console import say, user_error
-from plain_rlvr.run.seeds import difference, estimate
+from plain_rlvr.reports.seeds import difference, estimate
 
 _NAMES = ["PPO, λ = 0.95", "PPO, λ = 1", "VAPO"]
 

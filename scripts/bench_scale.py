@@ -26,7 +26,7 @@ from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.model import attention, forward, packing, probes
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import to_plain
-from plain_rlvr.run import recorder
+from plain_rlvr.train import recorder
 
 use_own_scripts()
 import common

@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from plain_rlvr.console import say
-from plain_rlvr.run.seeds import compare
+from plain_rlvr.reports.seeds import compare
 
 
 def main() -> None:

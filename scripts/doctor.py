@@ -35,9 +35,9 @@ from plain_rlvr.console import flag
 from plain_rlvr.distributed import devices, machine
 from plain_rlvr.distributed.machine import Check
 from plain_rlvr.distributed.ranks import Ranks
-from plain_rlvr.run import checkpoint
 from plain_rlvr.settings import LaunchArgs
 from plain_rlvr.storage import run_folder, run_record
+from plain_rlvr.train import checkpoint
 
 use_own_scripts()
 import common

@@ -16,10 +16,10 @@ import tyro
 
 from plain_rlvr import use_own_scripts
 from plain_rlvr.rewards.pool import BUILT_IN
-from plain_rlvr.run import report
 from plain_rlvr.settings import LaunchArgs, PromptArgs, RewardArgs, command_line, take_sources
 from plain_rlvr.storage import atomic, resume, saved_models
 from plain_rlvr.storage.run_record import CODE_SECONDS, locate, read_config, reward_as_it_ran
+from plain_rlvr.train import progress
 
 use_own_scripts()
 import common
@@ -165,7 +165,7 @@ def main(args: common.Args) -> None:
                     file.writelines(json.dumps(line) + "\n" for line in lines)
             metrics = common.evaluation_metrics(groups)
             results[name] = {key: None if math.isnan(value) else value for key, value in metrics.items()}
-            common.say(f"{name}: {report.describe_evaluation(results[name])}")
+            common.say(f"{name}: {progress.describe_evaluation(results[name])}")
     if writes:
         settings = {name: getattr(args, name) for name in ["model", "eval_problems", *_DEFAULTS]}
         with atomic.explaining_write_errors(out):

@@ -10,7 +10,7 @@ import transformers
 import tyro
 
 from plain_rlvr.console import say
-from plain_rlvr.run import checkpoint
+from plain_rlvr.train import checkpoint
 
 
 def main(

@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 from plain_rlvr.console import say
-from plain_rlvr.run.curves import plot
+from plain_rlvr.reports.curves import plot
 
 
 def main() -> None:

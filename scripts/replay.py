@@ -24,8 +24,8 @@ import torch
 from plain_rlvr import COMMANDS, settings, source_code, use_own_scripts
 from plain_rlvr.console import require, say, user_error, warn
 from plain_rlvr.distributed import devices, launch, machine
-from plain_rlvr.run.replay import Finished, RecordedSampler, Replay, ReplayRun
-from plain_rlvr.run.replayable import RecordedRun
+from plain_rlvr.replay.replayable import RecordedRun
+from plain_rlvr.replay.stand_ins import Finished, RecordedSampler, Replay, ReplayRun
 from plain_rlvr.storage import run_folder, run_record
 
 use_own_scripts()

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from plain_rlvr.console import say
-from plain_rlvr.run import report
+from plain_rlvr.reports import differences
 from plain_rlvr.storage import run_record
 from plain_rlvr.storage.atomic import find_damage
 from plain_rlvr.storage.run_folder import checkpoint_path, saved_steps
+from plain_rlvr.train import progress
 
 
 def main(run: Path) -> None:
@@ -24,7 +25,7 @@ def main(run: Path) -> None:
     damage = {name: find_damage(folder) for name, folder in folders.items()}
     for name, problem in damage.items():
         say(f"{name}: {problem or 'whole'}")
-    say(report.summary(run))
+    say(progress.summary(run))
     raise SystemExit(any(damage.values()))
 
 
@@ -33,4 +34,4 @@ if __name__ == "__main__":
         main(Path(sys.argv[1]))
     if len(sys.argv) != 3:
         raise SystemExit("usage: python scripts/run_folder.py RUN [OTHER_RUN]")
-    say(report.compare(Path(sys.argv[1]), Path(sys.argv[2])))
+    say(differences.compare(Path(sys.argv[1]), Path(sys.argv[2])))

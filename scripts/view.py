@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plain_rlvr.console import require, say, user_error, warn
-from plain_rlvr.run import viewer
+from plain_rlvr.reports import viewer
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import tiny
 from plain_rlvr.data.problems import load
-from plain_rlvr.run import hub
+from plain_rlvr.train import hub
 
 
 def read(source, **options):

@@ -15,7 +15,7 @@ import common
 import tiny
 from plain_rlvr.distributed import machine
 from plain_rlvr.model import attention, model_files, packing
-from plain_rlvr.run import hub
+from plain_rlvr.train import hub
 
 pytestmark = pytest.mark.usefixtures("in_files")
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

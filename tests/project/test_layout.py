@@ -17,7 +17,8 @@ from tiny import ROOT
 
 LAYERS = [  # each imports only from itself and from those before it
     *("", "console", "settings", "flag_table", "source_code"),
-    *("sandbox", "data", "rewards", "verifiers", "distributed", "storage", "model", "rollout", "run"),
+    *("sandbox", "data", "rewards", "verifiers", "distributed", "storage", "model", "rollout"),
+    *("reports", "train", "replay"),
 ]
 GROUPS, WITHOUT_TORCH = LAYERS[LAYERS.index("sandbox") :], LAYERS[: LAYERS.index("distributed")]
 IMPORT_IN_TEXT = re.compile(
@@ -103,10 +104,10 @@ def test_imports_point_one_way():
         ("plain_rlvr.data.cells", "from plain_rlvr.verifiers import thinking", "only from those above"),
         ("plain_rlvr.storage.atomic", "def f():\n    import plain_rlvr.model.cpu", "only from those above"),
         ("plain_rlvr.console", "importlib.import_module('plain_rlvr.source_code')", "only from those above"),
-        ("plain_rlvr.data.cells", "from ..run import loop", "a relative import"),
+        ("plain_rlvr.data.cells", "from ..train import loop", "a relative import"),
         ("plain_rlvr.rewards.worker", "def f():\n    from plain_rlvr.rewards.pool import Pool", "a cycle"),
         ("plain_rlvr.rewards.pool", "PROGRAM = 'import sys; import chain_task'", "no script or command"),
-        ("plain_rlvr.run.loop", "PROGRAM = f'{x}\\nfrom score import main'", "no script or command"),
+        ("plain_rlvr.train.loop", "PROGRAM = f'{x}\\nfrom score import main'", "no script or command"),
         ("common", "import prepare", "no script or command"),
         ("dapo", "from plain_rlvr.console import say", "only common"),
         ("plain_rlvr.verifiers.thinking", "def f():\n    from torch.nn import Linear", "no torch"),
@@ -152,7 +153,7 @@ path = list(sys.path)
 import common, dapo, plot, score
 assert (plot.OWNER, score.OWNER) == ("user", "user") and sys.path[: len(path)] == path
 common.launch(dapo.main, common.parse_args(dapo.Args, dapo.PRESETS))
-files = [common.__file__, sys.modules["plain_rlvr.run.loop"].__file__]
+files = [common.__file__, sys.modules["plain_rlvr.train.loop"].__file__]
 
 sys.path.remove(common.__file__.removesuffix("/common.py"))  # a command has to find it by itself
 del sys.modules["common"]

@@ -36,7 +36,7 @@ import replay_trials as trials
 import run_folder
 import tiny
 from plain_rlvr.console import flag
-from plain_rlvr.run import viewer
+from plain_rlvr.reports import viewer
 from plain_rlvr.storage import tensor_files
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"

@@ -12,7 +12,7 @@ import transformers
 import common
 import reference
 import tiny
-from plain_rlvr.run import viewer
+from plain_rlvr.reports import viewer
 
 pytestmark = pytest.mark.usefixtures("in_files")
 

@@ -191,7 +191,7 @@ def test_two_ranks_resume_on_the_recorded_commit_and_on_a_kept_critic(publish):
 def test_a_run_that_recorded_no_commit_opens_and_records_one(publish):
     flags = "--model org/tiny --lora-rank 2"
     publish(FIRST)
-    with mock.patch("plain_rlvr.run.hub.pin_commits", lambda _, models: models):
+    with mock.patch("plain_rlvr.train.hub.pin_commits", lambda _, models: models):
         train("grpo", "run", f"{flags} --steps 1")
     shutil.move("run/model", "expected")
     export.main("run", Path("exported"))

@@ -17,8 +17,8 @@ import grpo
 import replay_trials as trials
 import tiny
 from plain_rlvr import flag_table
-from plain_rlvr.run import planning, report
 from plain_rlvr.storage import run_record
+from plain_rlvr.train import planning, progress
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -75,7 +75,7 @@ def test_an_edited_evaluation_set_is_refused_also_after_a_launch_without_it(tmp_
     with pytest.raises(SystemExit, match="--eval-data differs in test.*--accept-changes"):
         tiny.train("grpo", out, f"--eval-data {data} --eval-every 1 --steps 3")
     tiny.train("grpo", out, f"--eval-data {data} --eval-every 1 --steps 3 --accept-changes")
-    assert "before" not in report.summary(out) and "differ in the prompts or answers of test" in report.summary(out)
+    assert "before" not in progress.summary(out) and "differ in the prompts or answers of test" in progress.summary(out)
 
 
 def test_the_problems_left_out_stay_so_and_a_new_set_cannot_add_to_them_unnoticed(tmp_path):

@@ -18,7 +18,7 @@ import common
 import export
 import tiny
 from plain_rlvr import source_code
-from plain_rlvr.run import report
+from plain_rlvr.reports import differences
 from plain_rlvr.storage import run_record
 from score import Pool
 
@@ -79,7 +79,7 @@ def test_an_edited_file_is_refused_unless_accepted_and_both_versions_are_kept(tm
         tiny.train("mine", out, experiment)
     tiny.train("mine", out, f"{experiment} --accept-changes")
     assert {path.read_text() for path in out.rglob(Path(file).name)} == {before, f"{before}EDITED = 1\n"}
-    differences = report.compare(tmp_path / "first", out)
+    differences = differences.compare(tmp_path / "first", out)
     assert all(text in differences for text in ["--steps: 1 -> 2", "\n+EDITED = 1", "versions: the same"])
 
 

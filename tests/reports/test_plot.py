@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import plot
-from plain_rlvr.run import curves
+from plain_rlvr.reports import curves
 
 ROWS = [
     {"step": 0, "eval/gsm8k/avg@4": 0.25, "eval/gsm8k/stderr": 0.125, "eval/gsm8k/pass@4": 0.9},

@@ -22,10 +22,10 @@ from plain_rlvr.rollout.backlog import Backlog
 from plain_rlvr.rollout.engines import Engines
 from plain_rlvr.rollout.monitor import Monitor
 from plain_rlvr.rollout.task import Task
-from plain_rlvr.run import checkpoint, hub, planning
-from plain_rlvr.run.recorder import Recorder
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic, resume, run_folder, run_record, saved_models
+from plain_rlvr.train import checkpoint, hub, planning
+from plain_rlvr.train.recorder import Recorder
 
 
 class Setup:

@@ -1,15 +1,12 @@
 """Which steps of a run can be replayed, from where, and why the others cannot."""
 
 import functools
-import os
-import shlex
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plain_rlvr import COMMANDS
-from plain_rlvr.console import require, say, user_error
+from plain_rlvr.console import require, user_error
 from plain_rlvr.storage import atomic, run_folder, run_record, tensor_files
 
 
@@ -85,12 +82,3 @@ def _ranges(steps: list[int]) -> str:
     """Sorted numbers as "1 to 3, 7"."""
     firsts, lasts = ([step for step in steps if step + side not in steps] for side in (-1, 1))
     return ", ".join(f"{a} to {b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)) or "none"
-
-
-def suggest_check(run: Path, step: int) -> None:
-    """Show the command that checks a run's last step, if the records that it needs were kept."""
-    start = max((n for n in run_folder.saved_steps(run) if n < step), default=0)
-    if all(run_folder.record_path(run, n).exists() for n in range(start + 1, step + 1)):
-        script = min(os.path.relpath(COMMANDS / "replay.py"), str(COMMANDS / "replay.py"), key=len)
-        command = shlex.join(["python", script, str(run), "--reference"])
-        say(f"To check its last step against the plain reference: {command}")

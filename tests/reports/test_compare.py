@@ -11,7 +11,7 @@ import tyro
 import compare
 import evaluate
 import tiny
-from plain_rlvr.run import seeds
+from plain_rlvr.reports import seeds
 
 
 @pytest.fixture

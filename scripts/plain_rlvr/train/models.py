@@ -4,8 +4,8 @@ from plain_rlvr.console import require
 from plain_rlvr.model.loading import load_network
 from plain_rlvr.model.model import AdaptersOff, MakeOptimizer, Model
 from plain_rlvr.model.model_files import check_reference, locate
-from plain_rlvr.run.setup import Setup
 from plain_rlvr.storage import saved_models
+from plain_rlvr.train.setup import Setup
 
 
 def load_policy(setup: Setup, make_optimizer: MakeOptimizer | None) -> Model:

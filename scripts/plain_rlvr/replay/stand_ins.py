@@ -17,15 +17,16 @@ from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
+from plain_rlvr.replay import comparison
+from plain_rlvr.replay.comparison import Finding
+from plain_rlvr.replay.replayable import RecordedRun, Span
 from plain_rlvr.rollout import monitor, options
 from plain_rlvr.rollout.response import Group, Response, from_plain
 from plain_rlvr.rollout.task import Task
-from plain_rlvr.run import checkpoint, comparison
-from plain_rlvr.run.comparison import Finding
-from plain_rlvr.run.replayable import RecordedRun, Span
-from plain_rlvr.run.setup import Setup
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import tensor_files
+from plain_rlvr.train import checkpoint
+from plain_rlvr.train.setup import Setup
 
 _COPIES_OF_LOGITS = 6  # that the reference's forward and backward pass hold at once
 

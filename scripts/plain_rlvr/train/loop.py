@@ -17,11 +17,11 @@ from plain_rlvr.console import require, say, warn
 from plain_rlvr.data.templates import read_template
 from plain_rlvr.distributed import devices, launch, machine
 from plain_rlvr.rollout.response import UNSCORED
-from plain_rlvr.run import checkpoint, evaluation, recorder, replayable, report
-from plain_rlvr.run.evaluation import Evaluator
-from plain_rlvr.run.setup import Setup
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic, resume, run_folder, run_record, tensor_files
+from plain_rlvr.train import checkpoint, evaluation, progress, recorder
+from plain_rlvr.train.evaluation import Evaluator
+from plain_rlvr.train.setup import Setup
 
 
 @dataclass
@@ -110,8 +110,8 @@ class Run(Setup):
             if self._folder and self.args.plot:
                 self._plot()
             if self._folder:
-                say(report.summary(self._path))
-                replayable.suggest_check(self._path, self._step)
+                say(progress.summary(self._path))
+                progress.suggest_check(self._path, self._step)
         self.ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes
 
     def end_step(self, sampler: Evaluator, batch: Any) -> None:
@@ -204,9 +204,9 @@ class Run(Setup):
 
     def _conclude(self, sampler: Evaluator, metrics: dict[str, Any], is_evaluated: bool = False) -> None:
         """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
-        progress = {"state": tensor_files.snapshot(self.state), "metrics": metrics, "origins": self.origins}
+        saved = {"state": tensor_files.snapshot(self.state), "metrics": metrics, "origins": self.origins}
         backlog = self.backlog.state_dict() | {"settings": self._backlog_settings()} if self.backlog else None
-        self._snapshot = _Snapshot(progress, backlog, self._count_updates_from())
+        self._snapshot = _Snapshot(saved, backlog, self._count_updates_from())
         due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
         if due and not is_evaluated:
             scores, shown = evaluation.evaluate(sampler, self.task, self.metrics)
@@ -218,7 +218,7 @@ class Run(Setup):
                 self._folder.append("eval_samples.jsonl", self._step, shown)
         if self._folder and metrics:
             self._folder.log_step(self._step, metrics)
-            say(report.describe_step(self._step, self.args.steps, metrics))
+            say(progress.describe_step(self._step, self.args.steps, metrics))
 
     def _keep_if_best(self, scores: dict[str, float]) -> None:
         accuracies = {name.rpartition("/")[0]: value for name, value in scores.items() if "/avg@" in name}
@@ -270,7 +270,7 @@ class Run(Setup):
         checkpoint.export(self._path, self._step, self.models["policy"], self.args, self.task, self._require_lock)
 
     def _plot(self) -> None:
-        from plain_rlvr.run import curves  # matplotlib is slow to import
+        from plain_rlvr.reports import curves  # matplotlib is slow to import
 
         self._require_lock()
         try:

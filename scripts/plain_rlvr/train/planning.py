@@ -17,9 +17,9 @@ from plain_rlvr.model import memory_plan
 from plain_rlvr.model.memory_terms import measure
 from plain_rlvr.model.model_files import ModelFiles, check_reference, locate
 from plain_rlvr.rollout.task import Task
-from plain_rlvr.run import checkpoint
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import atomic, resume, saved_models
+from plain_rlvr.train import checkpoint
 
 
 @dataclass(frozen=True)

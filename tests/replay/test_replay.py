@@ -18,7 +18,7 @@ import replay_trials as trials
 import tiny
 from plain_rlvr.distributed import machine
 from plain_rlvr.model import probes
-from plain_rlvr.run import report
+from plain_rlvr.reports import differences
 from plain_rlvr.storage import tensor_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -99,7 +99,7 @@ def test_the_checksum_sees_one_bit_and_every_place():
 )
 def test_two_runs_part_at_the_first_stage_that_differs(tmp_path, pruned, flags, verdict):
     tiny.train("grpo", tmp_path, flags)
-    assert verdict in report.compare(pruned, tmp_path).splitlines()[-1]
+    assert verdict in differences.compare(pruned, tmp_path).splitlines()[-1]
 
 
 def test_rollouts_go_with_checkpoints_and_a_resume_drops_later_ones(tmp_path, pruned):

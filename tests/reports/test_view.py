@@ -17,9 +17,10 @@ import torch
 import tiny
 import view
 from helpers import on_call
+from plain_rlvr.reports import viewer
 from plain_rlvr.rollout.monitor import excerpt
-from plain_rlvr.run import recorder, viewer
 from plain_rlvr.storage import tensor_files
+from plain_rlvr.train import recorder
 
 NASTY = "</script><img src=x onerror=alert(1)><!--<script>$js \u202e \ud800"
 SPELLED = "</script><img src=x onerror=alert(1)><!--<script>$js \\u202e \\ud800"
@@ -306,5 +307,5 @@ def test_a_long_reference_is_recorded_as_an_excerpt():
 
 def test_the_wheel_is_given_the_files_of_the_page():
     listed = tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
-    files = {path.name for path in tiny.ROOT.glob("scripts/plain_rlvr/run/viewer.*") if path.suffix != ".py"}
-    assert set(listed["plain_rlvr.run"]) == files
+    files = {path.name for path in tiny.ROOT.glob("scripts/plain_rlvr/reports/viewer.*") if path.suffix != ".py"}
+    assert set(listed["plain_rlvr.reports"]) == files

@@ -1,0 +1,4 @@
+"""Training a recorded step again, and comparing the result with the record.
+
+It may import every group.
+"""

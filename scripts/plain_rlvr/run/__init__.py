@@ -1,4 +1,0 @@
-"""A run's set-up, its loop of steps, checkpoints, reports and plots.
-
-It may import every group.
-"""
