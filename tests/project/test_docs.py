@@ -239,8 +239,8 @@ def test_every_flag_in_the_docs_exists():
 
 def test_the_list_of_commands_names_each_file_of_the_scripts_folder_once():
     first_cells = re.findall(r"^\| (`.*?) \|", text_of(ROOT / "scripts/README.md"), re.MULTILINE)
-    paths = [path for pattern in ("*.py", "*.sh", "[a-z]*/") for path in (ROOT / "scripts").glob(pattern)]
-    names = [path.name + "/" * path.is_dir() for path in paths if path.suffix != ".egg-info"]
+    paths = [path for pattern in ("*.py", "*.sh", "benchmarks/*.py") for path in ROOT.glob(f"scripts/{pattern}")]
+    names = [short_name(path).removeprefix("scripts/") for path in paths] + ["examples/", "plain_rlvr/"]
     assert sorted(SPAN.findall(" ".join(first_cells))) == sorted(names)
 
 

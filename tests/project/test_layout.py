@@ -27,7 +27,8 @@ IMPORT_IN_TEXT = re.compile(
 
 
 def module_name(path):
-    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("scripts.").removesuffix(".__init__")
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    return name.removeprefix("scripts.").removeprefix("benchmarks.").removesuffix(".__init__")
 
 
 SOURCES = {
@@ -106,7 +107,7 @@ def test_imports_point_one_way():
         ("plain_rlvr.console", "importlib.import_module('plain_rlvr.source_code')", "only from those above"),
         ("plain_rlvr.data.cells", "from ..train import loop", "a relative import"),
         ("plain_rlvr.rewards.worker", "def f():\n    from plain_rlvr.rewards.pool import Pool", "a cycle"),
-        ("plain_rlvr.rewards.pool", "PROGRAM = 'import sys; import chain_task'", "no script or command"),
+        ("plain_rlvr.rewards.pool", "PROGRAM = 'import sys; import testbed'", "no script or command"),
         ("plain_rlvr.train.loop", "PROGRAM = f'{x}\\nfrom score import main'", "no script or command"),
         ("common", "import prepare", "no script or command"),
         ("dapo", "from plain_rlvr.console import say", "only common"),
@@ -119,6 +120,7 @@ def test_a_planted_import_is_found(module, planted, rule):
 
 def test_the_folders_are_those_of_the_layout():
     assert {path.stem for path in ROOT.glob("*.py")} == {"common", *tiny.SCRIPTS}
+    assert len([path for path in ROOT.glob("scripts/[!.]*") if path.is_file()]) <= 20
     assert {layer(module) for module in SOURCES} == {None, *LAYERS}
     assert [group for group in GROUPS if not ast.get_docstring(ast.parse(SOURCES[f"plain_rlvr.{group}"]))] == []
     folders = {str(path.parent.relative_to(ROOT / "tests")) for path in ROOT.glob("tests/**/test_*.py")}
@@ -195,13 +197,14 @@ def test_a_checkout_uses_its_own_package_and_leaves_the_users_names_alone(tmp_pa
     train_from(copy_of_the_source(tmp_path / "checkout"), tmp_path / "work")
 
 
-def test_the_wheel_holds_every_source_file_and_trains(tmp_path):
+def test_the_wheel_holds_every_source_file_but_the_benchmarks_and_trains(tmp_path):
     source, site = copy_of_the_source(tmp_path / "source"), tmp_path / "site"
     build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
     tiny.run([sys.executable, "-c", build], cwd=source, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     names = [str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py")]]
+    names = [name for name in names if not name.startswith("scripts/benchmarks/")]
     installed = [
         name.replace("scripts/plain_rlvr/", "plain_rlvr/").replace("scripts/", "plain_rlvr_scripts/") for name in names
     ]

@@ -93,7 +93,7 @@ def test_evaluating_a_run_treats_rewards_as_the_run_did_and_cuts_no_prompt(tmp_p
     ("words", "printed"),
     [
         (f"run_folder.py {tiny.ROOT}/tests/fixtures/format_1/run", "checkpoint of step 2: whole"),
-        ("ablate.py dapo --print-commands", "# naive GRPO"),
+        ("benchmarks/ablate.py dapo --print-commands", "# naive GRPO"),
     ],
 )
 def test_the_small_commands(monkeypatch, capsys, words, printed):

@@ -79,8 +79,8 @@ def test_an_edited_file_is_refused_unless_accepted_and_both_versions_are_kept(tm
         tiny.train("mine", out, experiment)
     tiny.train("mine", out, f"{experiment} --accept-changes")
     assert {path.read_text() for path in out.rglob(Path(file).name)} == {before, f"{before}EDITED = 1\n"}
-    differences = differences.compare(tmp_path / "first", out)
-    assert all(text in differences for text in ["--steps: 1 -> 2", "\n+EDITED = 1", "versions: the same"])
+    printed = differences.compare(tmp_path / "first", out)
+    assert all(text in printed for text in ["--steps: 1 -> 2", "\n+EDITED = 1", "versions: the same"])
 
 
 def test_the_refusal_of_an_edited_reward_names_the_flag_that_resumes_with_its_copy(tmp_path, experiment):

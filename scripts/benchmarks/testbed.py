@@ -1,6 +1,6 @@
 """The task of the ablations: sums that a small model gets wrong in the ways that DAPO and VAPO are meant to fix.
 
-    python scripts/testbed.py FOLDER      # makes the task if it is missing, and prints the best explained variance
+    python scripts/benchmarks/testbed.py FOLDER    # makes a missing task, and prints the best explained variance
 
 The question `372` has the worked answer `+3=3+7=0+2=2#2`, its digit sum modulo 10. The model is fine-tuned on answers
 with three faults: a guessed step (`+7~4`), giving up early with a guessed answer, and repeating the total (`=2=2=2`).
@@ -130,7 +130,7 @@ def best_explained_variance(folder: Path, responses: int = 2000) -> float:
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        raise SystemExit("usage: python scripts/testbed.py FOLDER")
+        raise SystemExit("usage: python scripts/benchmarks/testbed.py FOLDER")
     if not Path(sys.argv[1], "model").exists():
         write(Path(sys.argv[1]))
     print(f"best possible explained variance: {best_explained_variance(Path(sys.argv[1])):.2f}")

@@ -1,6 +1,6 @@
 """Measure the parts whose cost grows with the papers' lengths and batches. It needs no download and no GPU.
 
-python scripts/bench_scale.py gae|long-response|batch|record|balance
+python scripts/benchmarks/bench_scale.py gae|long-response|batch|record|balance
 """
 
 import functools
@@ -21,16 +21,14 @@ import psutil
 import torch
 import transformers
 
-from plain_rlvr import use_own_scripts
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
+import common
+import dapo
 from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.model import attention, forward, packing, probes
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import to_plain
 from plain_rlvr.train import recorder
-
-use_own_scripts()
-import common
-import dapo
 
 _LIMIT = 20_480
 _PROMPTS = 512
@@ -194,5 +192,5 @@ def balance() -> None:
 if __name__ == "__main__":
     measurements = {"gae": gae, "long-response": long_response, "batch": batch, "record": record, "balance": balance}
     if len(sys.argv) != 2 or sys.argv[1] not in measurements:
-        raise SystemExit(f"usage: python scripts/bench_scale.py {'|'.join(measurements)}")
+        raise SystemExit(f"usage: python scripts/benchmarks/bench_scale.py {'|'.join(measurements)}")
     measurements[sys.argv[1]]()

@@ -1,7 +1,7 @@
 """Time this project and TRL's GRPOTrainer in turn on the same work. TRL is the `bench` extra: pip install '.[bench]'
 
-    python scripts/bench.py --work gsm8k long-prompts sampling
-    python scripts/bench.py --model Qwen2.5-1.5B --random-weights      # needs no Hub
+    python scripts/benchmarks/bench.py --work gsm8k long-prompts sampling
+    python scripts/benchmarks/bench.py --model Qwen2.5-1.5B --random-weights      # needs no Hub
 
 Both sides train on the same prompts in every step, fully on-policy, with no KL term, fp32 weights, the same
 precision of arithmetic, and no activation checkpointing. Each runs in its own process, to measure its peak memory.
@@ -34,16 +34,16 @@ import torch.nn.functional as F
 import transformers
 import tyro
 
-import prepare
-from plain_rlvr import use_own_scripts
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
+import grpo
 from plain_rlvr.console import user_error
+from plain_rlvr.data.cells import Problem
+from plain_rlvr.data.problems import load
+from plain_rlvr.data.prompts import encode
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
 from plain_rlvr.rollout import torch_engine
 from plain_rlvr.storage import run_folder
-
-use_own_scripts()
-import grpo
 
 _ON_GPU = bool(devices.gpu_count())
 _DEVICE, _DTYPE = ("cuda", torch.bfloat16) if _ON_GPU else ("cpu", torch.float32)
@@ -96,19 +96,19 @@ def _write_random_model(name: str, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
+def _prompts(args: Args, work: _Work) -> list[Problem]:
     tokenizer = model_files.locate(args.model).tokenizer()
     if args.random_weights:
         rng = random.Random(0)
         questions = ["".join(rng.choices(string.ascii_letters, k=rng.randint(60, 120))) for _ in range(64)]
     else:
-        questions = [str(x.prompt) for x in prepare.load(args.data, None, max_prompt_tokens=2048).problems[:64]]
+        questions = [str(x.prompt) for x in load(args.data, None, max_prompt_tokens=2048).problems[:64]]
 
-    def problem(text: str) -> prepare.Problem:
-        return prepare.Problem([{"role": "user", "content": text}] if tokenizer.chat_template else text, "0", {})
+    def problem(text: str) -> Problem:
+        return Problem([{"role": "user", "content": text}] if tokenizer.chat_template else text, "0", {})
 
     if work.prompt_tokens:  # join questions, and truncate them to that length
-        room = work.prompt_tokens - len(prepare.encode(problem(""), tokenizer, work.prompt_tokens))
+        room = work.prompt_tokens - len(encode(problem(""), tokenizer, work.prompt_tokens))
         texts = [" ".join(questions[start :: work.prompts]) for start in range(work.prompts)]
         questions = [tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:room]) for text in texts]
     return [problem(question) for question in questions[: work.prompts]]
@@ -116,7 +116,7 @@ def _prompts(args: Args, work: _Work) -> list[prepare.Problem]:
 
 def _encoded(args: Args, work: _Work) -> list[list[int]]:
     tokenizer = model_files.locate(args.model).tokenizer()
-    return [prepare.encode(problem, tokenizer, 1024) for problem in _prompts(args, work)]
+    return [encode(problem, tokenizer, 1024) for problem in _prompts(args, work)]
 
 
 def _clock() -> float:

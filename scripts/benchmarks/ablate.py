@@ -1,8 +1,8 @@
 """Run the variants in DAPO's or VAPO's ablation table over several seeds, and write tables and plots.
 
-    python scripts/ablate.py dapo                                  # the task of testbed.py, made on the spot
-    python scripts/ablate.py vapo --jobs 1 -- --preset gpu         # flags after -- go to every run
-    python scripts/ablate.py dapo --print-commands -- --model Qwen2.5-32B
+    python scripts/benchmarks/ablate.py dapo                                  # the task of testbed.py, made on the spot
+    python scripts/benchmarks/ablate.py vapo --jobs 1 -- --preset gpu         # flags after -- go to every run
+    python scripts/benchmarks/ablate.py dapo --print-commands -- --model Qwen2.5-32B
 
 The same command again resumes. A flag after -- replaces the small task's, and with --model or --preset that task is not
 used. See docs/ablations.md.
@@ -25,14 +25,13 @@ from typing import Any, Literal
 import tyro
 from matplotlib.figure import Figure
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
 import chain_task
+import common
 import testbed
-from plain_rlvr import COMMANDS, use_own_scripts
+from plain_rlvr import COMMANDS
 from plain_rlvr.reports.seeds import difference, estimate
 from plain_rlvr.storage import run_folder
-
-use_own_scripts()
-import common
 
 _TESTBED_FLAGS = {  # docs/ablations.md gives the rule behind each number
     "both": "--prompts-per-step 16 --minibatch-size 8 --max-prompt-tokens 16 --warmup-steps 0 --eval-top-p 1 "

@@ -1,6 +1,6 @@
 """Train grpo.py and TRL's GRPOTrainer on the demo's task, and plot held-out accuracy against steps and against time.
 
-    python scripts/bench_learning.py --out runs/learning      # needs pip install '.[bench]'
+    python scripts/benchmarks/bench_learning.py --out runs/learning      # needs pip install '.[bench]'
 
 Each run has a process of its own, and finished runs are kept. Our sampler evaluates both sides' weights, with the same
 seeds. Time is that of the training steps, without loading, saving and evaluating.
@@ -11,6 +11,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -24,15 +25,13 @@ import transformers
 import tyro
 from matplotlib.figure import Figure
 
-from plain_rlvr import use_own_scripts
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
+import common
+import grpo
 from plain_rlvr.data.cells import as_messages
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
 from plain_rlvr.storage import atomic, run_folder
-
-use_own_scripts()
-import common
-import grpo
 
 _OURS, _TRL, _TRL_DEFAULTS = "plain-rlvr", "TRL, same settings", "TRL, its defaults"
 _MICRO_BATCH = 8  # TRL's default

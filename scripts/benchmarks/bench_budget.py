@@ -1,27 +1,27 @@
 """SIMULATE the time of a DAPO step at 32B on 128 H100s, with and without --rollout-budget. Nothing here needs a GPU.
 
-    python scripts/bench_budget.py --kept 0.3 --budget 10240
+    python scripts/benchmarks/bench_budget.py --kept 0.3 --budget 10240
 
 The scheduling is the product's own: dapo.dynamic_sampling, Backlog and packing.requests_by_engine. The response
 lengths, the engines and the time of training are models, whose assumptions are the constants below.
 """
 
 import statistics
+import sys
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tyro
 
-from plain_rlvr import use_own_scripts
-from plain_rlvr.model import packing
-from plain_rlvr.rollout.backlog import Backlog
-
-use_own_scripts()
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
 import common
 import dapo
+from plain_rlvr.model import packing
+from plain_rlvr.rollout.backlog import Backlog
 
 _GROUPS, _GROUP_SIZE, _PROMPT, _LIMIT = 512, 16, 150, 20_480
 _MEDIAN, _SIGMA = 3_500, 0.9  # of log-normal lengths; a group shares half of the variance

@@ -1,6 +1,6 @@
 """Train PPO and VAPO on responses of several lengths, and plot their final accuracy against the length.
 
-    python scripts/ablate_lengths.py --seeds 5      # flags after -- go to every run
+    python scripts/benchmarks/ablate_lengths.py --seeds 5      # flags after -- go to every run
 
 PPO at λ = 1 is the control: it shows how much of VAPO's gain is λ alone. The task, the settings and the run folders
 are those of `ablate.py vapo --length N`, so the two commands share their runs. See docs/ablations.md.

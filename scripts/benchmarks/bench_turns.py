@@ -1,6 +1,6 @@
 """SIMULATE the time to sample dialogues with tools at 32B on 128 H100s, for several values of --reply-delay.
 
-    python scripts/bench_turns.py --tool-seconds 1 --turn-tokens 300
+    python scripts/benchmarks/bench_turns.py --tool-seconds 1 --turn-tokens 300
 
 The loop over turns is the product's own. The engine is that of bench_budget.py, but with free prefill and a cache that
 never fills. The lengths of turns and the times of tools are log-normal, and reward workers never run short.

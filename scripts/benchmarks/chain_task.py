@@ -1,6 +1,6 @@
 """A task for ablations on a laptop: chains of sums modulo 10, and a small model that gets them partly right.
 
-    python scripts/chain_task.py FOLDER      # writes train.jsonl, test.jsonl and model/
+    python scripts/benchmarks/chain_task.py FOLDER      # writes train.jsonl, test.jsonl and model/
 
 The question `7+5-3` has the worked answer `+5=2-3=9#9`. The model is fine-tuned on worked answers in which a quarter
 of the steps are not carried out, so it can do the sums but is careless. This file is also the task's reward.
@@ -47,7 +47,8 @@ def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, u
     import torch
     import transformers
 
-    import prepare
+    from plain_rlvr.data.cells import Problem
+    from plain_rlvr.data.prompts import encode
 
     rng = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +68,7 @@ def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, u
     def examples() -> tuple[Any, Any]:
         """Padded ids of 32 worked problems, and which of them belong to the answers."""
         rows = [problem(rng, max_steps, held_out=False, slips=0.25) for _ in range(32)]
-        prompts = [prepare.encode(prepare.Problem(row["question"], "", {}), tokenizer, 64) for row in rows]
+        prompts = [encode(Problem(row["question"], "", {}), tokenizer, 64) for row in rows]
         texts = [ids + tokenizer.encode(row["work"] + "</s>") for ids, row in zip(prompts, rows, strict=True)]
         padded = tokenizer.pad({"input_ids": texts}, return_tensors="pt")
         return padded["input_ids"], padded["attention_mask"].index_fill(1, torch.arange(len(prompts[0])), 0)
@@ -88,5 +89,5 @@ def write(folder: Path, max_steps: int = 6, width: int = 128, layers: int = 4, u
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or Path(sys.argv[1], "model").exists():
-        raise SystemExit("usage: python scripts/chain_task.py NEW_FOLDER")
+        raise SystemExit("usage: python scripts/benchmarks/chain_task.py NEW_FOLDER")
     write(Path(sys.argv[1]))
