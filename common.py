@@ -39,7 +39,7 @@ from plain_rlvr.model.model import Model
 from plain_rlvr.model.packing import deal
 from plain_rlvr.rollout import options
 from plain_rlvr.rollout.backlog import Backlog
-from plain_rlvr.rollout.options import Options, Tokens
+from plain_rlvr.rollout.options import SamplingOptions, TextOrIds
 from plain_rlvr.rollout.response import NO_IDS, UNSCORED, Group, Response, has_ended, new_group
 from plain_rlvr.settings import Args, require_nonnegative
 from plain_rlvr.storage.resume import parse_args
@@ -165,7 +165,7 @@ class Sampler:
         group_size: int | None = None,
         temperature: float | None = None,
         max_new_tokens: int | None = None,
-        prefixes: Sequence[Tokens] | None = None,
+        prefixes: Sequence[TextOrIds] | None = None,
         log: bool = True,
     ) -> list[Group]:
         """So many groups of responses to the next training problems, or one group for each of the given problems.
@@ -187,7 +187,7 @@ class Sampler:
         self._monitor.add(prompts, how, groups, log)
         return groups
 
-    def from_texts(self, problems: Sequence[Problem], texts: Sequence[Tokens]) -> list[Response]:
+    def from_texts(self, problems: Sequence[Problem], texts: Sequence[TextOrIds]) -> list[Response]:
         """A scored response for each text, or tensor of ids, that the policy has not sampled."""
         responses = options.responses_from(self._args, self._task, problems, texts)
         self._engines.require_same(problems, options.describe_tokens([response.ids for response in responses]))
@@ -198,7 +198,9 @@ class Sampler:
 
     def evaluation_sets(self) -> Iterator[tuple[str, list[Group]]]:
         """The name of each evaluation set, and a group of responses to each of its problems."""
-        how = Options(self._args.eval_samples, self._args.temperature, self._args.max_new_tokens, self._args.eval_top_p)
+        how = SamplingOptions(
+            self._args.eval_samples, self._args.temperature, self._args.max_new_tokens, self._args.eval_top_p
+        )
         for name, problems in self._task.evaluation.items():
             groups = self._begin(problems, how, _EVALUATED, first_draw=0)
             self._finish(groups, how, for_training=False)
@@ -212,9 +214,9 @@ class Sampler:
 
     def record(self, response: Response) -> dict[str, Any]:
         """A response as text, with its prompt, reference answer and score. Of several turns, `response` is the last."""
-        return self._task.record(response)
+        return self._task.as_text(response)
 
-    def _draw(self, count: int, how: Options) -> list[Group]:
+    def _draw(self, count: int, how: SamplingOptions) -> list[Group]:
         """Begin groups for the next training problems, which are reshuffled every epoch."""
         total, first = len(self.problems), self._count("problems_drawn", count)
         places = (divmod(draw, total) for draw in range(first, first + count))
@@ -227,7 +229,7 @@ class Sampler:
         self._state[counter] = first + draws
         return first
 
-    def _begin(self, problems: Sequence[Problem], how: Options, series: int, first_draw: int) -> list[Group]:
+    def _begin(self, problems: Sequence[Problem], how: SamplingOptions, series: int, first_draw: int) -> list[Group]:
         """For each problem, a group of empty responses with their seeds."""
         groups, on_policy = [], how.temperature == self._args.temperature
         seed = self._args.eval_seed if series == _EVALUATED and self._args.eval_seed is not None else self._args.seed
@@ -238,13 +240,15 @@ class Sampler:
             groups.append(new_group(problem, prompt, seeds, how.max_new_tokens, prefix_ids=prefix, on_policy=on_policy))
         return groups
 
-    def _finish(self, groups: list[Group], how: Options, budget: int | None = None, for_training: bool = True) -> None:
+    def _finish(
+        self, groups: list[Group], how: SamplingOptions, budget: int | None = None, for_training: bool = True
+    ) -> None:
         """Sample each response to its end, or for `budget` more of its own tokens, and score the groups that end."""
         goals = {x: len(x.ids) + (how.max_new_tokens if budget is None else budget) for x in _responses(groups)}
         self._engines.sample({x: goal for x, goal in goals.items() if not x.ended}, how, for_training)
         self._engines.score([x for x in _responses(filter(has_ended, groups)) if x.result == UNSCORED])
 
-    def _take_finished(self, backlog: Backlog, count: int, how: Options) -> list[Group]:
+    def _take_finished(self, backlog: Backlog, count: int, how: SamplingOptions) -> list[Group]:
         """Partial rollouts: groups are sampled a budget at a time, and wait in the backlog between steps."""
         if backlog.is_new_step:
             for response in _responses(backlog.groups):

@@ -36,7 +36,7 @@ from plain_rlvr.distributed import devices, machine
 from plain_rlvr.distributed.machine import Check
 from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.settings import LaunchArgs
-from plain_rlvr.storage import run_folder, run_record
+from plain_rlvr.storage import run_config, run_folder
 from plain_rlvr.train import checkpoint
 
 use_own_scripts()
@@ -243,7 +243,7 @@ def _train(args: Args, folder: Path, name: str) -> list[dict[str, Any]]:
 
 def _same_digests(name: str, expected: list[dict[str, Any]], found: list[dict[str, Any]]) -> Check:
     for ours, theirs in zip(expected, found, strict=True):
-        if stages := run_record.differing(ours, theirs):
+        if stages := run_config.differing(ours, theirs):
             return Check(name, f"the digests part at step {ours['step']}, in the {stages[0]}", "report this")
     return Check(name, f"the same digests, ending with the weights {found[-1]['weights']}")
 
@@ -256,7 +256,7 @@ def _check_repeats(args: Args, folder: Path, pool: ThreadPoolExecutor) -> list[C
     resumed = pool.submit(_train, args, folder, "resumed")
     replay = pool.submit(_python, folder, COMMANDS / "replay.py", "first", "--reference").result()
     findings = textwrap.indent(replay.stdout + (replay.stderr[-3000:] if replay.returncode else ""), " " * 6)
-    config = run_record.read_config(folder / "first")
+    config = run_config.read_config(folder / "first")
     return [
         Check("the repeated job", json.dumps({key: config[key] for key in ("ranks", "layout", "machine")})),
         _same_digests("a second run", first, second),

@@ -18,7 +18,7 @@ from plain_rlvr import use_own_scripts
 from plain_rlvr.rewards.pool import BUILT_IN
 from plain_rlvr.settings import LaunchArgs, PromptArgs, RewardArgs, command_line, take_sources
 from plain_rlvr.storage import atomic, resume, saved_models
-from plain_rlvr.storage.run_record import CODE_SECONDS, locate, read_config, reward_as_it_ran
+from plain_rlvr.storage.run_config import CODE_SECONDS, find_path, read_config, reward_as_it_ran
 from plain_rlvr.train import progress
 
 use_own_scripts()
@@ -107,7 +107,7 @@ def settings_of_run(args: Args) -> dict[str, Any]:
     if args.data is None:
         settings["eval_data"] = resume.evaluation_files(run, config, "--data")
     for name in ("chat_template", "prompt_template", "response_template"):
-        settings[name] = settings.get(name) and locate(run, settings[name])
+        settings[name] = settings.get(name) and find_path(run, settings[name])
     if seconds := config.get("task", {}).get("code_seconds"):
         os.environ.setdefault(CODE_SECONDS, str(seconds))
     return {name: value for name, value in settings.items() if value is not None and name != "max_prompt_tokens"}

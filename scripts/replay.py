@@ -26,7 +26,7 @@ from plain_rlvr.console import require, say, user_error, warn
 from plain_rlvr.distributed import devices, launch, machine
 from plain_rlvr.replay.replayable import RecordedRun
 from plain_rlvr.replay.stand_ins import Finished, RecordedSampler, Replay, ReplayRun
-from plain_rlvr.storage import run_folder, run_record
+from plain_rlvr.storage import run_config, run_folder
 
 use_own_scripts()
 import common
@@ -54,7 +54,7 @@ def _run_script(replay: Replay) -> None:
     if source_code.digest(script.read_bytes()) != config["source"][config["script"]]:
         warn(f"{script} has been edited since it ran")
     torch.set_num_threads(config["threads"])
-    argv, folder = [str(script), *run_record.flags_to_repeat(config)], run_record.locate(run, config["cwd"])
+    argv, folder = [str(script), *run_config.flags_to_repeat(config)], run_config.find_path(run, config["cwd"])
     with (
         contextlib.chdir(folder if os.path.isdir(folder) else "."),
         mock.patch.multiple(sys, argv=argv, path=[str(source), *sys.path], dont_write_bytecode=True),

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from plain_rlvr.console import say
 from plain_rlvr.reports import differences
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
 from plain_rlvr.storage.atomic import find_damage
 from plain_rlvr.storage.run_folder import checkpoint_path, saved_steps
 from plain_rlvr.train import progress
 
 
 def main(run: Path) -> None:
-    config = run_record.read_config(run)
-    say(run_record.command_to_repeat(run, config))
-    resumes = run_record.launches(config)[1:]
+    config = run_config.read_config(run)
+    say(run_config.command_to_repeat(run, config))
+    resumes = run_config.launches(config)[1:]
     if any(launch["settings"]["accept_changes"] or launch.get("task", {}).get("left_out") for launch in resumes):
         say("That is the last launch. Earlier ones may have differed: see `earlier` in config.json.")
     folders = {f"checkpoint of step {step}": checkpoint_path(run, step) for step in saved_steps(run)}

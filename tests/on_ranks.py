@@ -40,7 +40,7 @@ def run_job(script, out, flags, pause=0.0):
         tiny.recording() as record,
         mock.patch.object(common.Model, "backward", traced_backward),
         mock.patch.object(loading, "wrap", counting_wrap),
-        mock.patch.object(Task, "record", autospec=True, side_effect=Task.record) as decode,
+        mock.patch.object(Task, "as_text", autospec=True, side_effect=Task.as_text) as decode,
         mock.patch.object(atomic, "_check_file", wraps=atomic._check_file) as check,
     ):
         try:

@@ -16,7 +16,7 @@ import export
 import replay
 import tiny
 from plain_rlvr.model import model_files
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
 
 FLAGS = "--lr 1e-2 --save-every 1 --keep-rollouts all --eval-every 1 --kl-coef 0.1"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -84,7 +84,7 @@ def test_a_run_keeps_its_step_when_the_other_trains_on_and_prunes():
         train("grpo", "run", f"{flags} --model first/checkpoints/step_3")
     train("grpo", "run", flags)
     assert tiny.outcome("run") == tiny.outcome("whole")
-    repeat = shlex.split(run_record.command_to_repeat(Path("run"), run_record.read_config(Path("run"))))
+    repeat = shlex.split(run_config.command_to_repeat(Path("run"), run_config.read_config(Path("run"))))
     assert str(kept.parent.resolve()) in repeat
 
 
@@ -151,9 +151,9 @@ def test_every_later_load_asks_for_the_recorded_commit(publish):
     train("ppo", "run", f"{flags} --steps 1")
     moved = publish(SECOND, initializer_range=0.3, rms_norm_eps=0.1, eos_token_id=5)
     train("ppo", "run", flags)
-    config = run_record.read_config(Path("run"))
+    config = run_config.read_config(Path("run"))
     assert [origin["commit"] for origin in config["origins"].values()] == [FIRST, FIRST]
-    assert run_record.flags_to_repeat(config)[-2:] == ["--model", f"org/tiny@{FIRST}"]
+    assert run_config.flags_to_repeat(config)[-2:] == ["--model", f"org/tiny@{FIRST}"]
     adapter = json.loads(Path("run/adapter/adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("org/tiny", FIRST)
     assert_every_command_works("run", "whole")
@@ -199,7 +199,7 @@ def test_a_run_that_recorded_no_commit_opens_and_records_one(publish):
     with pytest.raises(SystemExit, match="nothing to check --base-model model by"):
         export.main("run", Path("unchecked"), base_model="model")
     train("grpo", "run", flags)
-    assert run_record.read_config(Path("run"))["origins"]["policy"]["commit"] == FIRST
+    assert run_config.read_config(Path("run"))["origins"]["policy"]["commit"] == FIRST
 
 
 def test_a_commit_that_is_gone_is_not_replaced_by_the_newest(publish):

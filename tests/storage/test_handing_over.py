@@ -18,7 +18,7 @@ import evaluate
 import grpo
 import tiny
 from plain_rlvr import source_code
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -85,7 +85,7 @@ def test_a_runs_code_is_executed_only_once_the_command_line_names_it(tmp_path):
     rows = "def rows():\n    yield {'question': '7=', 'answer': '7'}\n"
     own.write_text(f"open({str(ran)!r}, 'w').close()\n{rows}{tiny.REWARD}")
     tiny.train("grpo", tmp_path / "run", f"--reward {own} --eval-data {own}:rows --eval-every 1 --steps 1")
-    config = run_record.read_config(tmp_path / "run")
+    config = run_config.read_config(tmp_path / "run")
     (tmp_path / "run/config.json").write_text(json.dumps(config | {"reward_file": None}))  # as if it were built in
     ran.unlink()
 
@@ -107,5 +107,5 @@ def test_the_printed_command_gives_a_shell_the_very_same_text(tmp_path, capsys, 
     (tmp_path / "source/echo.py").write_text("import json, sys; print(json.dumps(sys.argv[2]))")
     config = {"script": "echo.py", "flags": ["--system-prompt", text], "settings": {}, "origins": {}}
     config |= {"reward_file": None, "threads": 1, "ranks": 1, "cwd": str(Path.cwd())}
-    common.say(run_record.command_to_repeat(tmp_path, config))
+    common.say(run_config.command_to_repeat(tmp_path, config))
     assert json.loads(tiny.run(capsys.readouterr().out, shell=True).stdout) == text

@@ -17,7 +17,7 @@ import grpo
 import replay_trials as trials
 import tiny
 from plain_rlvr import flag_table
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
 from plain_rlvr.train import planning, progress
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -45,7 +45,7 @@ def test_flags_that_are_left_out_keep_the_runs_values(tmp_path):
     grpo.main(args)
     assert tiny.outcome(tmp_path / "run") == tiny.outcome(tmp_path / "whole")
     assert len(os.listdir(tmp_path / "run/checkpoints")) == len(os.listdir(tmp_path / "run/rollouts")) == 4
-    recorded = run_record.flags_to_repeat(run_record.read_config(tmp_path / "run"))
+    recorded = run_config.flags_to_repeat(run_config.read_config(tmp_path / "run"))
     again = common.parse_args(grpo.Args, grpo.PRESETS, [*recorded, "--out", "elsewhere"])
     assert vars(again) == vars(args) | {"out": "elsewhere"}
 
@@ -103,22 +103,22 @@ def test_a_template_keeps_the_day_of_the_first_launch(tmp_path):
         tiny.evaluate(tmp_path / "run", tmp_path / "out")
     rows = tiny.log(tmp_path / "run", "samples") + tiny.log(tmp_path / "out", "responses")
     assert {row["prompt"][:3] for row in rows} == {"17+"} and not list(tmp_path.glob("run/best_before*"))
-    assert "--template-date 2025-03-17" in run_record.command_to_repeat(
-        tmp_path, run_record.read_config(tmp_path / "run")
+    assert "--template-date 2025-03-17" in run_config.command_to_repeat(
+        tmp_path, run_config.read_config(tmp_path / "run")
     )
 
 
 def test_the_time_limit_of_code_tests_is_kept(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(f"import verify_code\n{tiny.REWARD}")
     flags = f"--reward {tmp_path}/own.py"
-    monkeypatch.setenv(run_record.CODE_SECONDS, "9")
+    monkeypatch.setenv(run_config.CODE_SECONDS, "9")
     tiny.train("grpo", tmp_path / "run", f"{flags} --steps 1")
-    monkeypatch.setenv(run_record.CODE_SECONDS, "2")
+    monkeypatch.setenv(run_config.CODE_SECONDS, "2")
     with pytest.raises(SystemExit, match="CODE_SECONDS was 9.*, now 2"):
         tiny.train("grpo", tmp_path / "run", flags)
-    monkeypatch.delenv(run_record.CODE_SECONDS)
+    monkeypatch.delenv(run_config.CODE_SECONDS)
     tiny.train("grpo", tmp_path / "run", flags)
-    assert run_record.read_config(tmp_path / "run")["task"]["code_seconds"] == 9
+    assert run_config.read_config(tmp_path / "run")["task"]["code_seconds"] == 9
 
 
 def test_a_folder_that_cannot_be_locked_is_refused_unless_the_check_is_skipped(tmp_path):
@@ -132,7 +132,7 @@ def test_a_folder_that_cannot_be_locked_is_refused_unless_the_check_is_skipped(t
 def test_the_presets_of_all_four_scripts_evaluate_alike(preset):
     modules = map(importlib.import_module, tiny.SCRIPTS)
     settings = [vars(common.parse_args(x.Args, x.PRESETS, ["--preset", preset])) for x in modules]
-    differing = run_record.varying(settings)
+    differing = run_config.varying(settings)
     assert differing and not [name for name in differing if flag_table.row(name).moves_evaluation or "eval" in name]
 
 
@@ -146,5 +146,5 @@ def test_a_base_run_under_another_spelling_and_kept_sets_change_nothing(tmp_path
     del words[words.index("--eval-data") : words.index("--eval-data") + 2]
     grpo.main(common.parse_args(grpo.Args, grpo.PRESETS, words))
     assert tiny.outcome(tmp_path / "run") == tiny.outcome(tmp_path / "whole")
-    sets = [run_record.variant(run_record.read_config(tmp_path / name))["--eval-data"] for name in ("run", "whole")]
+    sets = [run_config.variant(run_config.read_config(tmp_path / name))["--eval-data"] for name in ("run", "whole")]
     assert sets[0] == sets[1]

@@ -19,7 +19,7 @@ import export
 import tiny
 from plain_rlvr import source_code
 from plain_rlvr.reports import differences
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
 from score import Pool
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -112,7 +112,7 @@ def test_modules_of_one_name_are_kept_apart(tmp_path):
         (tmp_path / folder / name).write_text("import util")
         (tmp_path / folder / "util.py").write_text(folder)
     reward = source_code.with_imports(tmp_path / "b/reward.py")
-    files = run_record.make(tiny.arguments("grpo", "run"), tmp_path / "a/script.py", reward, {}).files
+    files = run_config.make(tiny.arguments("grpo", "run"), tmp_path / "a/script.py", reward, {}).files
     assert (files["util.py"], files["reward/util.py"], files["reward/reward.py"]) == (b"a", b"b", b"import util")
 
 
@@ -129,7 +129,7 @@ def test_a_change_in_the_project_is_named_and_recorded_and_the_run_goes_on(tmp_p
     tiny.train("edited", tmp_path / "run", "--steps 1")
     (checkout / "common.py").write_text("second\n")
     assert len(tiny.train("edited", tmp_path / "run")) == 2 and "in common.py;" in capsys.readouterr().err
-    config = run_record.read_config(tmp_path / "run")
+    config = run_config.read_config(tmp_path / "run")
     assert config["project"]["common.py"] != config["earlier"][0]["project"]["common.py"]
     assert "-first\n+second" in (tmp_path / "run/source/uncommitted.diff").read_text()
 

@@ -125,7 +125,7 @@ class Model:
 
     # What batches, engines and checkpoints call
 
-    def own_micro_batches(self, responses: Sequence[packing.Tokens], rows: Tensor) -> list[list[int]]:
+    def own_micro_batches(self, responses: Sequence[packing.Packable], rows: Tensor) -> list[list[int]]:
         """This rank's rows for each micro-batch. All ranks get equally many."""
         budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0
         if budget and self._on_cpu and self._budget_is_default:
@@ -143,7 +143,7 @@ class Model:
         """Within this, DDP adds to the gradient without reducing it. FSDP2 reduces, or it would stay unsharded."""
         return self._wrapped.no_sync() if isinstance(self._wrapped, DistributedDataParallel) else nullcontext()
 
-    def predict(self, responses: Sequence[packing.Tokens], rows: Tensor, entropy: bool = False) -> tuple[Tensor, ...]:
+    def predict(self, responses: Sequence[packing.Packable], rows: Tensor, entropy: bool = False) -> tuple[Tensor, ...]:
         """Log-probs or values [N], and entropies if asked for, with 0 outside `rows`. All ranks call this."""
         lengths = torch.tensor([len(response.ids) for response in responses], dtype=torch.int64)
         results = [torch.zeros(int(lengths.sum())) for _ in range(1 + entropy)]

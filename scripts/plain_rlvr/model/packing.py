@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 
-class Tokens(Protocol):
+class Packable(Protocol):
     """What packing needs to know of a response."""
 
     prompt_ids: Tensor
@@ -63,7 +63,7 @@ class PackedRow:
 class PackedResponses(PackedRow):
     """Some sorted rows of a batch as one packed sequence. `lengths` [B] counts each response's sampled tokens."""
 
-    def __init__(self, responses: Sequence[Tokens], lengths: Tensor, rows: list[int], device: torch.device) -> None:
+    def __init__(self, responses: Sequence[Packable], lengths: Tensor, rows: list[int], device: torch.device) -> None:
         tokens = {row: responses[row].with_replies() for row in rows}
         groups = [(responses[own[0]].prompt_ids, [tokens[row][0] for row in own]) for own in by_prompt(responses, rows)]
         is_sampled = torch.cat([tokens[row][1] for row in rows]) if rows else None
@@ -98,11 +98,11 @@ def deal(sizes: Sequence[int], parts: int) -> list[list[int]]:
     return [np.flatnonzero(owner == part).tolist() for part in range(parts)]
 
 
-def by_prompt(responses: Sequence[Tokens], rows: Iterable[int]) -> list[list[int]]:
+def by_prompt(responses: Sequence[Packable], rows: Iterable[int]) -> list[list[int]]:
     return [list(run) for _, run in itertools.groupby(rows, lambda row: id(responses[row].prompt_ids))]
 
 
-def token_count(responses: Sequence[Tokens], rows: Iterable[int]) -> int:
+def token_count(responses: Sequence[Packable], rows: Iterable[int]) -> int:
     """What sorted rows cost to run together."""
     return sum(
         len(responses[group[0]].prompt_ids) + sum(responses[row].length_with_replies for row in group)
@@ -110,7 +110,7 @@ def token_count(responses: Sequence[Tokens], rows: Iterable[int]) -> int:
     )
 
 
-def pack(responses: Sequence[Tokens], rows: list[int], budget: int, copy_cost: float = 0) -> list[list[int]]:
+def pack(responses: Sequence[Packable], rows: list[int], budget: int, copy_cost: float = 0) -> list[list[int]]:
     """Split sorted rows into micro-batches of at most `budget` tokens. A longer response gets one of its own.
 
     A group joins a partly filled micro-batch only if all of it fits, or enough to be worth a copy of its prompt.
@@ -132,7 +132,7 @@ def pack(responses: Sequence[Tokens], rows: list[int], budget: int, copy_cost: f
     return runs
 
 
-def partition(responses: Sequence[Tokens], rows: list[int], ranks: int) -> list[list[int]]:
+def partition(responses: Sequence[Packable], rows: list[int], ranks: int) -> list[list[int]]:
     """Each rank's rows, in even token loads. Groups stay whole if loads are then within 5%, and are split otherwise."""
     groups, mean_load = by_prompt(responses, rows), token_count(responses, rows) // ranks
     for limit in (2 * mean_load, mean_load // 4, 0):
@@ -146,7 +146,7 @@ def partition(responses: Sequence[Tokens], rows: list[int], ranks: int) -> list[
 
 
 def in_lockstep(
-    responses: Sequence[Tokens], rows: list[int], ranks: int, budget: int, copy_cost: float
+    responses: Sequence[Packable], rows: list[int], ranks: int, budget: int, copy_cost: float
 ) -> list[list[list[int]]]:
     """Rounds of one micro-batch per rank, for FSDP2, where all ranks wait for the largest micro-batch of each round.
 

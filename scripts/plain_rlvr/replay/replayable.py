@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from plain_rlvr.console import require, user_error
-from plain_rlvr.storage import atomic, run_folder, run_record, tensor_files
+from plain_rlvr.storage import atomic, run_config, run_folder, tensor_files
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class RecordedRun:
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        config = run_record.read_config(self.path)
+        config = run_config.read_config(self.path)
         self._launches = [*config.get("earlier", []), config]
         self._find_damage = functools.cache(atomic.find_damage)
         self.digests = {row["step"]: row for row in run_folder.read_log(self.path / "digests.jsonl")}
@@ -71,7 +71,7 @@ class RecordedRun:
             if damage := self._find_damage(folder):
                 return f"{which} is damaged ({damage})"
             launches.insert(0, self._launches[atomic.read_json(folder / "launch.json")])
-            if not run_record.trains_alike(launches[0], launches[-1]):
+            if not run_config.trains_alike(launches[0], launches[-1]):
                 return f"step {needed}, which leads up to it, was made with other settings or source"
         if not launches[-1]["script"]:
             return "its script was not run from a file"

@@ -201,7 +201,7 @@ class RecordedSampler:
         self._run.check_logprobs(groups)
         return groups
 
-    def from_texts(self, problems: Sequence[Problem], texts: Sequence[options.Tokens]) -> list[Response]:
+    def from_texts(self, problems: Sequence[Problem], texts: Sequence[options.TextOrIds]) -> list[Response]:
         given = options.responses_from(self._run.args, self._run.task, problems, texts)
         call = self._run.next_call("from_texts", monitor.describe_texts(given))
         responses = [response for (response,) in self._groups(call, problems)]
@@ -216,7 +216,7 @@ class RecordedSampler:
             yield name, groups
 
     def record(self, response: Response) -> dict[str, Any]:
-        return self._run.task.record(response)
+        return self._run.task.as_text(response)
 
     def _groups(self, call: dict[str, Any], problems: Sequence[Problem]) -> list[Group]:
         limit = self._run.args.max_new_tokens

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from plain_rlvr.console import user_error, warn
-from plain_rlvr.storage.run_record import read_config, variant
+from plain_rlvr.storage.run_config import read_config, variant
 
 _Row = dict[str, Any]
 _Runs = dict[str, list[list[_Row]]]  # legend label -> the metrics of each seed

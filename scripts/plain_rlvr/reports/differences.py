@@ -4,8 +4,8 @@ import difflib
 from pathlib import Path
 
 from plain_rlvr.console import flag
+from plain_rlvr.storage.run_config import differing, read_config
 from plain_rlvr.storage.run_folder import read_log
-from plain_rlvr.storage.run_record import differing, read_config
 
 
 def compare(first: Path, second: Path) -> str:

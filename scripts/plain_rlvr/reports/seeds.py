@@ -13,9 +13,9 @@ import numpy as np
 
 from plain_rlvr import flag_table
 from plain_rlvr.console import flag, require, warn
-from plain_rlvr.storage import run_record
+from plain_rlvr.storage import run_config
+from plain_rlvr.storage.run_config import launches, read_config, unlike_evaluations, variant, varying
 from plain_rlvr.storage.run_folder import read_log
-from plain_rlvr.storage.run_record import launches, read_config, unlike_evaluations, variant, varying
 
 
 @dataclass
@@ -94,8 +94,8 @@ def _require_evaluated_alike(runs: list[_Run]) -> None:
 def _flags_to_evaluate_alike(runs: list[_Run]) -> list[str]:
     """Give evaluate.py the first run's data and reward, and its value of each flag in which the runs differ."""
     first, settings = runs[0], [run.config["settings"] for run in runs]
-    words = ["--data", *run_record.evaluation_sources(first.path, first.config)]
-    words += ["--reward", run_record.reward_as_it_ran(first.path, first.config)]
+    words = ["--data", *run_config.evaluation_sources(first.path, first.config)]
+    words += ["--reward", run_config.reward_as_it_ran(first.path, first.config)]
     for name in varying(settings):
         if flag_table.row(name).moves_evaluation and name not in ("eval_data", "reward"):
             value = next(own[name] for own in settings if own.get(name) is not None)  # None would mean each run's own

@@ -31,7 +31,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Feedback:
     """Without messages, the response ends."""
 
     messages: list[Message]
@@ -40,17 +40,17 @@ class Answer:
     is_too_long: bool = False  # then its messages stay in the worker
 
 
-def tool_answer(name: str | None, output: str = "", error: str = "") -> Answer:
+def tool_answer(name: str | None, output: str = "", error: str = "") -> Feedback:
     """A template may show the tool's name as it is, so give none that the model made up."""
     message = {"role": "tool", "content": mask_secrets(f"Error: {error}" if error else output)}
-    return Answer([message | {"name": name} if name else message], tool_errors=[shortened(error)])
+    return Feedback([message | {"name": name} if name else message], tool_errors=[shortened(error)])
 
 
-def joined(answers: Sequence[Answer]) -> Answer:
+def joined(answers: Sequence[Feedback]) -> Feedback:
     """The answers to several tool calls, as one."""
     messages = [message for answer in answers for message in answer.messages]
     errors = [error for answer in answers for error in answer.tool_errors]
-    return Answer(messages, tool_errors=errors, is_too_long=any(answer.is_too_long for answer in answers))
+    return Feedback(messages, tool_errors=errors, is_too_long=any(answer.is_too_long for answer in answers))
 
 
 class Episodes:
@@ -63,7 +63,7 @@ class Episodes:
         if hasattr(module, "Env"):  # now, since a short time limit would kill every new worker in this import
             importlib.import_module("numpy.random")
 
-    def answer(self, question: Question, timeout: float) -> Answer:
+    def answer(self, question: Question, timeout: float) -> Feedback:
         if question.episode is None:
             answer = self._answer(_Reply(self._module, question), question.messages[-1], question.offered)
         else:
@@ -100,7 +100,7 @@ class Episodes:
                     "let nothing but its row, its seed and the model's turns decide what it does"
                 )
 
-    def _answer(self, env: Any, turn: Message, offered: list[str] | None) -> Answer:
+    def _answer(self, env: Any, turn: Message, offered: list[str] | None) -> Feedback:
         if calls := turn.get("tool_calls"):
             tools = {tool.__name__: tool for tool in getattr(self._module, "TOOLS", None) or ()}
             tools |= {name: getattr(env, name) for name in getattr(env, "TOOLS", None) or ()}
@@ -110,7 +110,7 @@ class Episodes:
         if not isinstance(outcome, tuple | list) or len(outcome) != 3:
             raise RewardError(f"Env.step returned {quoted(outcome)}; return (reply, reward, done)")
         reply, reward, done = outcome
-        return Answer([] if done else read_reply(reply), read_reward(reward, is_a_part=True))
+        return Feedback([] if done else read_reply(reply), read_reward(reward, is_a_part=True))
 
     @contextlib.contextmanager
     def _own_generators(self, episode: int, seed: int) -> Iterator[None]:
@@ -137,7 +137,7 @@ class _Reply:
         return self._reply(self._question.messages, self._question.row) if callable(self._reply) else None, 0, False
 
 
-def _call(tools: dict[str, Any], name: str, arguments: dict[str, Any]) -> Answer:
+def _call(tools: dict[str, Any], name: str, arguments: dict[str, Any]) -> Feedback:
     if name not in tools:
         return tool_answer(None, error=as_text(f"there is no tool {name}; the tools are {', '.join(tools)}"))
     try:

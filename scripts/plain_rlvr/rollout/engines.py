@@ -19,7 +19,7 @@ from plain_rlvr.model.model import Model, offloaded
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout import votes
 from plain_rlvr.rollout.dialogues import Dialogues
-from plain_rlvr.rollout.options import Options
+from plain_rlvr.rollout.options import SamplingOptions
 from plain_rlvr.rollout.response import Decoding, Group, Response
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.rollout.torch_engine import TorchEngine
@@ -87,7 +87,7 @@ class Engines:
             "the ranks chose different problems, texts or settings; seed the choice alike",
         )
 
-    def sample(self, goals: Mapping[Response, int], options: Options, for_training: bool) -> None:
+    def sample(self, goals: Mapping[Response, int], options: SamplingOptions, for_training: bool) -> None:
         """Sample each response to its end, or until it has its goal of tokens. Ranks gather once, at the end.
 
         A response stays with one engine through its turns, so that the prefix cache holds them.

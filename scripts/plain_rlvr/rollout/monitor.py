@@ -11,7 +11,7 @@ from plain_rlvr.console import warn
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.distributed.metrics import Metrics
 from plain_rlvr.rewards.checks import RewardMonitor, check_results
-from plain_rlvr.rollout.options import Options, describe_tokens
+from plain_rlvr.rollout.options import SamplingOptions, describe_tokens
 from plain_rlvr.rollout.response import Group, Response, to_plain
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
@@ -57,7 +57,7 @@ class Monitor:
         self._sampled: list[Response] = []  # in this step
         self._warning_age = max(_USUAL_AGE, args.max_staleness or 0)
 
-    def add(self, prompts: int | Sequence[Problem], options: Options, groups: list[Group], log: bool) -> None:
+    def add(self, prompts: int | Sequence[Problem], options: SamplingOptions, groups: list[Group], log: bool) -> None:
         """Take note of a `rollout` call."""
         counters = {name: self._state[name] for name in ("problems_drawn", "problems_chosen") if name in self._state}
         self._keep("rollout", describe_prompts(prompts), groups, settings=options.describe(), counters=counters)
@@ -75,7 +75,7 @@ class Monitor:
         responses = [response for group in groups for response in group]
         if self.stops_evaluations:
             check_results([response.result for response in responses])
-        self._rewards.watch(responses, self._task.record)
+        self._rewards.watch(responses, self._task.as_text)
 
     def end_sampling(self, logprob_gap: float | None) -> None:
         """Take note that the script has left `awake`."""
@@ -110,7 +110,7 @@ class Monitor:
             check_results([response.result for response in responses])
         if judge:
             self._judge_early()
-        self._rewards.watch(responses, self._task.record)
+        self._rewards.watch(responses, self._task.as_text)
         self._log_failures(responses)
         if log:
             self._log(responses)

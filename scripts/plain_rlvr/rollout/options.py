@@ -17,12 +17,12 @@ from plain_rlvr.rollout.response import Response, new_group
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
 
-Tokens = str | Sequence[int] | Tensor
+TextOrIds = str | Sequence[int] | Tensor
 """Text, or token ids."""
 
 
 @dataclass(frozen=True)
-class Options:
+class SamplingOptions:
     """How the responses of one call are sampled."""
 
     group_size: int
@@ -41,10 +41,10 @@ def describe_tokens(given: Sequence[Tensor]) -> str | None:
 
 
 def of_call(
-    args: Args, task: Task, problems: int | Sequence[Problem], prefixes: Sequence[Tokens] | None, **settings: Any
-) -> Options:
+    args: Args, task: Task, problems: int | Sequence[Problem], prefixes: Sequence[TextOrIds] | None, **settings: Any
+) -> SamplingOptions:
     """The options of a `rollout` call. A setting that is None is the flag's."""
-    flags = Options(args.group_size, args.temperature, args.max_new_tokens)
+    flags = SamplingOptions(args.group_size, args.temperature, args.max_new_tokens)
     given = replace(flags, **{name: value for name, value in settings.items() if value is not None})
     size, temperature, limit = given.group_size, given.temperature, given.max_new_tokens
     require(isinstance(size, numbers.Integral) and size > 0, f"group_size is {size!r}; give a whole number from 1 up")
@@ -53,7 +53,7 @@ def of_call(
         isinstance(limit, numbers.Integral) and 0 < limit <= args.max_new_tokens,
         f"max_new_tokens is {limit!r}; give a whole number from 1 to --max-new-tokens {args.max_new_tokens}",
     )
-    options = Options(int(size), float(temperature), int(limit))
+    options = SamplingOptions(int(size), float(temperature), int(limit))
     if not isinstance(problems, Sequence):
         require(prefixes is None, "prefixes need a list of problems, not a count")
         require(
@@ -73,7 +73,7 @@ def of_call(
     return replace(options, prefixes=encoded)
 
 
-def responses_from(args: Args, task: Task, problems: Sequence[Problem], texts: Sequence[Tokens]) -> list[Response]:
+def responses_from(args: Args, task: Task, problems: Sequence[Problem], texts: Sequence[TextOrIds]) -> list[Response]:
     """Unscored responses with the given tokens. One that is over the limit is truncated, as if it had been sampled."""
     require(not task.turns.has_env, "from_texts cannot be used with an Env, which scores a response turn by turn")
     limit, ending = args.max_new_tokens, prompts.end_of_turn(task.tokenizer, task.chat) or task.stop_ids[:1]
@@ -90,7 +90,7 @@ def responses_from(args: Args, task: Task, problems: Sequence[Problem], texts: S
 
 
 def _encode(
-    task: Task, problems: Sequence[Problem], given: Sequence[Tokens], name: str, ending: list[int]
+    task: Task, problems: Sequence[Problem], given: Sequence[TextOrIds], name: str, ending: list[int]
 ) -> list[Tensor]:
     """Token ids stay exactly as they are. Text is tokenised, and gets `ending`."""
     require(

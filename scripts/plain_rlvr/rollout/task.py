@@ -90,7 +90,7 @@ class Task:
         posed = [replace(x, problem=replace(x.problem, answer=other.extracted)) for x, other in pairs]
         return [result.correct == 1 for result in self._call_reward(posed, retries=False)]
 
-    def record(self, response: Response) -> dict[str, Any]:
+    def as_text(self, response: Response) -> dict[str, Any]:
         """A response as text, with its prompt, reference answer and score. Of several turns, `response` is the last."""
         record = {
             "question": response.problem.question,

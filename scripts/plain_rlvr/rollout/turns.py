@@ -11,7 +11,7 @@ from typing import Any
 from plain_rlvr.console import require
 from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import ChatFormat, Problem, as_messages
-from plain_rlvr.rewards.episodes import Answer, Question, joined, tool_answer
+from plain_rlvr.rewards.episodes import Feedback, Question, joined, tool_answer
 from plain_rlvr.rewards.pool import Job, Pool
 from plain_rlvr.rewards.worker import Failure
 from plain_rlvr.rollout import tool_calls
@@ -107,7 +107,7 @@ class Turns:
                 before, text = map(self._tokenizer.decode, _last_turn_ids(response))
                 calls = self._read_calls(text, before, response.problem.tools or self.tools)
         except ValueError as error:
-            complaint = Answer([]) if is_last else tool_answer(None, error=str(error))
+            complaint = Feedback([]) if is_last else tool_answer(None, error=str(error))
             return lambda: self._encode_reply(response, turn, complaint)
         if calls and is_last:
             return dict
@@ -157,7 +157,7 @@ class Turns:
         history = [(messages, reward) for messages, reward in answered if reward or "tool_calls" in messages[0]]
         return replace(question, episode=self._episodes[response], seed=response.env_seed, history=history)
 
-    def _encode_reply(self, response: Response, turn: dict[str, Any], answer: Answer | Failure) -> dict[str, Any]:
+    def _encode_reply(self, response: Response, turn: dict[str, Any], answer: Feedback | Failure) -> dict[str, Any]:
         if isinstance(answer, Failure):
             return {"failure": vars(answer)}
         reply: dict[str, Any] = {"tool_errors": answer.tool_errors, "earned": [answer.reward] if self.has_env else []}
@@ -219,7 +219,7 @@ def _tool_names(schemas: Sequence[dict[str, Any]]) -> list[str]:
     return [str(schema.get("function", schema).get("name")) for schema in schemas]
 
 
-def _with_errors(calls: Sequence[dict[str, Any]], answers: Sequence[Answer | Failure]) -> Answer:
+def _with_errors(calls: Sequence[dict[str, Any]], answers: Sequence[Feedback | Failure]) -> Feedback:
     pairs = zip(calls, answers, strict=True)
     return joined(
         [tool_answer(c["function"]["name"], error=x.cause) if isinstance(x, Failure) else x for c, x in pairs]

@@ -12,7 +12,7 @@ from plain_rlvr import flag_table, settings
 from plain_rlvr.console import flag, require, say
 from plain_rlvr.data.sources import is_function
 from plain_rlvr.settings import Args, ArgsT
-from plain_rlvr.storage import run_folder, run_record
+from plain_rlvr.storage import run_config, run_folder
 
 
 def parse_args(schema: type[ArgsT], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None = None) -> ArgsT:
@@ -35,7 +35,7 @@ def last_launch(args: Args) -> dict[str, Any] | None:
     """Read the config of the run that these settings resume. A run that has not finished a step begins anew."""
     run = Path(folder_name(args))
     if os.path.exists(run / "config.json") and run_folder.has_trained(run):
-        return run_record.read_config(run)
+        return run_config.read_config(run)
     return None
 
 
@@ -44,7 +44,7 @@ def keep_recorded(args: Args) -> None:
     if not (config := last_launch(args)):
         return
     if seconds := config.get("task", {}).get("code_seconds"):
-        os.environ.setdefault(run_record.CODE_SECONDS, str(seconds))
+        os.environ.setdefault(run_config.CODE_SECONDS, str(seconds))
     words = []
     for field in dataclasses.fields(args):
         name = field.name
@@ -67,7 +67,7 @@ def keep_recorded(args: Args) -> None:
 
 def evaluation_files(run: Path, config: dict[str, Any], flag_name: str) -> tuple[str, ...]:
     """Find a run's evaluation sets. A function is refused, since only the command line may name code to execute."""
-    sources = run_record.evaluation_sources(run, config)
+    sources = run_config.evaluation_sources(run, config)
     require(
         not any(map(is_function, sources)),
         f"{run} was evaluated on rows from Python code. If you trust it, add {flag_name} {shlex.join(sources)}",

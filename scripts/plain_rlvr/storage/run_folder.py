@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from plain_rlvr.console import require, user_error, warn
-from plain_rlvr.storage import atomic, run_record
+from plain_rlvr.storage import atomic, run_config
 from plain_rlvr.storage.atomic import FindDamage, explaining_write_errors
 from plain_rlvr.storage.tracking import Tracker
 
@@ -61,12 +61,12 @@ class RunFolder:
             "nothing more there. If the folder still exists, resume with its present name as --out",
         )
 
-    def open(self, args: Any, record: run_record.Record, find_damage: FindDamage = atomic.find_damage) -> State:
+    def open(self, args: Any, record: run_config.Launch, find_damage: FindDamage = atomic.find_damage) -> State:
         """Find the step to resume from, and record this launch unless the run has finished."""
         self._config, self._settings = record.config, record.config["settings"]
         with explaining_write_errors(self.path):
             if (self.path / "config.json").exists():
-                record.config["earlier"] = self._compare(run_record.read_config(self.path), record.config, args)
+                record.config["earlier"] = self._compare(run_config.read_config(self.path), record.config, args)
             for leftover in [*self.path.glob(".*.aside"), *self.path.glob("*/.step_*.aside")]:
                 shutil.rmtree(leftover)
             if (self.path / "best").exists() and (damage := find_damage(self.path / "best")):
@@ -75,12 +75,12 @@ class RunFolder:
             self.resume_step = self._newest_good_step(find_damage)
             if self._is_finished(self.resume_step, args.steps, find_damage):
                 return State.FINISHED
-            run_record.write(self.path, record)
+            run_config.write(self.path, record)
         return State.NEW if self.resume_step is None else State.RESUMABLE
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any], args: Any) -> list[dict[str, Any]]:
         """Refuse changes that would alter the run, and return the records of earlier launches that differ."""
-        changes = run_record.changes(old, new, args)
+        changes = run_config.changes(old, new, args)
         is_trained = has_trained(self.path)
         if changes and not is_trained:  # nothing can be lost, so begin anew
             for name in ("checkpoints", "best"):
@@ -89,7 +89,7 @@ class RunFolder:
         require(
             not changes or not is_trained or args.accept_changes,
             f"{self.path} holds a different run: {'; '.join(changes)}. Resume with "
-            f"{run_record.way_back(self.path, old, new)}; or choose another --out, or add --accept-changes",
+            f"{run_config.way_back(self.path, old, new)}; or choose another --out, or add --accept-changes",
         )
         earlier = old.pop("earlier", [])
         return earlier if old == new else [*earlier, old]
@@ -171,7 +171,7 @@ class RunFolder:
         if not best.exists():
             return -1
         notes = atomic.read_json(best / "evaluation.json")
-        is_unchanged = not run_record.unlike_evaluations(run_record.launches(self._config))  # for an older best/
+        is_unchanged = not run_config.unlike_evaluations(run_config.launches(self._config))  # for an older best/
         if notes["fingerprint"] == fingerprint if "fingerprint" in notes else is_unchanged:
             return notes["accuracy"]
         with explaining_write_errors(best, self.require_lock):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from plain_rlvr import source_code
 from plain_rlvr.console import require, user_error
-from plain_rlvr.storage import atomic, run_folder, run_record
+from plain_rlvr.storage import atomic, run_config, run_folder
 from plain_rlvr.storage.tensor_files import open_tensors
 
 Updates = list[tuple[Path, str]]
@@ -106,10 +106,10 @@ def keep(run: Path, name: str) -> str:
 
 def recorded_origin(run: Path, name: str) -> dict[str, Any]:
     """Find the origin that a launch of `run` recorded for the model `name`. The newest launch wins."""
-    config = run_record.read_config(run) if run_of(str(run)) == run else {}
+    config = run_config.read_config(run) if run_of(str(run)) == run else {}
     for launch in [config, *reversed(config.get("earlier", []))]:
         for model in launch.get("origins", {}).values():
-            places = [model["path"], run_record.locate(run, model.get("name", model["path"]))]
+            places = [model["path"], run_config.find_path(run, model.get("name", model["path"]))]
             if name == model.get("name") or os.path.realpath(name) in map(os.path.realpath, places):
                 return model
     return {}
@@ -120,7 +120,7 @@ def find_origin(run: Path, model: dict[str, Any]) -> str:
     kept = run.resolve() / _kept_as(model)
     if (kept / "trace.json").exists() or (kept / "config.json").exists():
         return str(kept)
-    return f"{model['path']}@{model['commit']}" if "commit" in model else run_record.locate(run, model["path"])
+    return f"{model['path']}@{model['commit']}" if "commit" in model else run_config.find_path(run, model["path"])
 
 
 def _excerpt(path: Path) -> bytes:
@@ -246,7 +246,7 @@ def _is_gone(name: str) -> bool:
 
 
 def _origins(run: Path) -> dict[str, dict[str, Any]]:
-    config = run_record.read_config(run)
+    config = run_config.read_config(run)
     settings = config["settings"]  # all that a run of the first release recorded
     names = {"policy": settings["model"], "critic": settings.get("critic_model") or settings["model"]}
     return config.get("origins") or {role: {"path": name, "identity": None} for role, name in names.items()}

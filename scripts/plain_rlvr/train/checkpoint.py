@@ -18,7 +18,7 @@ from plain_rlvr.model import model_files
 from plain_rlvr.model.model import Model
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, run_folder, run_record, saved_models, tensor_files
+from plain_rlvr.storage import atomic, run_config, run_folder, saved_models, tensor_files
 
 _Checksums = dict[str, str]
 _Check = Callable[[], None]
@@ -140,7 +140,7 @@ def export_saved(name: str, out: Path, dtype_name: str, base_model: str | None =
             require(tensor.isfinite().all(), f"{key} in {name} is not finite; export an earlier checkpoint")
             yield key, tensor
 
-    record, out = run_record.read_config(run), out.resolve()
+    record, out = run_config.read_config(run), out.resolve()
     chat = ChatFormat(record.get("chat_template", "auto"))
     with atomic.explaining_write_errors(out):
         temporary = atomic.begin(out)

@@ -28,7 +28,7 @@ def evaluate(sampler: Evaluator, task: Task, metrics: Metrics) -> tuple[dict[str
     with sampler.awake():
         for name, groups, own in sampler.evaluations():
             scores |= {f"eval/{name}/{key}": value for key, value in own.items()}
-            examples += [{"set": name, **task.record(group[0])} for group in groups[:_EXAMPLES]]
+            examples += [{"set": name, **task.as_text(group[0])} for group in groups[:_EXAMPLES]]
     for part in ("time/sync", "time/score"):
         metrics.take(part)
     return scores | {"time/eval": metrics.take("time/sample")}, examples

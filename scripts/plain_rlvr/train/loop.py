@@ -18,7 +18,7 @@ from plain_rlvr.data.templates import read_template
 from plain_rlvr.distributed import devices, launch, machine
 from plain_rlvr.rollout.response import UNSCORED
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, resume, run_folder, run_record, tensor_files
+from plain_rlvr.storage import atomic, resume, run_config, run_folder, tensor_files
 from plain_rlvr.train import checkpoint, evaluation, progress, recorder
 from plain_rlvr.train.evaluation import Evaluator
 from plain_rlvr.train.setup import Setup
@@ -48,7 +48,7 @@ class Run(Setup):
         moving_reference: bool = False,
     ) -> None:
         require(args.data, "--data is empty; name a file, a folder or a Hub id")
-        run_record.require_no_secret(args)
+        run_config.require_no_secret(args)
         defining_file = resume.script_file(args)
         name, args.out = Path(defining_file or "run").stem, resume.folder_name(args)
         resume.keep_recorded(args)  # for settings that were made in Python
@@ -131,7 +131,7 @@ class Run(Setup):
             f"the weights or their outputs are not finite after step {self._step + 1}, so it is not saved. Earlier "
             "checkpoints are intact; resume with a lower learning rate and --accept-changes",
         )
-        rows = self.ranks.share_out(lambda part: [self.task.record(x) | more for x, more in part], shown)
+        rows = self.ranks.share_out(lambda part: [self.task.as_text(x) | more for x, more in part], shown)
         self._step += 1
         if self._folder:
             self._folder.append("samples.jsonl", self._step, rows)
@@ -278,7 +278,7 @@ class Run(Setup):
         except SystemExit as error:
             warn(f"--plot drew nothing ({error})")
 
-    def _record(self, name: str, script: str | None) -> run_record.Record:
+    def _record(self, name: str, script: str | None) -> run_config.Launch:
         train, reward, on_cpu = self.task.train, self.task.reward, not devices.is_accelerator(self.ranks.device)
         assert train is not None
         contents = {"the script": name, "--data": train.fingerprint, "--reward": reward.fingerprint}
@@ -310,4 +310,4 @@ class Run(Setup):
             "threads": torch.get_num_threads(),
         }
         path = Path(script).resolve() if script and Path(script).is_file() else None
-        return run_record.make(self.args, path, reward.files, facts)
+        return run_config.make(self.args, path, reward.files, facts)

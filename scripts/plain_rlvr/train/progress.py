@@ -10,8 +10,8 @@ from typing import Any
 from plain_rlvr import COMMANDS
 from plain_rlvr.console import say
 from plain_rlvr.storage import run_folder
+from plain_rlvr.storage.run_config import launches, read_config, unlike_evaluations
 from plain_rlvr.storage.run_folder import read_log
-from plain_rlvr.storage.run_record import launches, read_config, unlike_evaluations
 
 _SHOWN = {
     "train/accuracy": "accuracy {:.1%}",

@@ -23,7 +23,7 @@ from plain_rlvr.rollout.engines import Engines
 from plain_rlvr.rollout.monitor import Monitor
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, resume, run_folder, run_record, saved_models
+from plain_rlvr.storage import atomic, resume, run_config, run_folder, saved_models
 from plain_rlvr.train import checkpoint, hub, planning
 from plain_rlvr.train.recorder import Recorder
 
@@ -179,7 +179,7 @@ def _prepare(
             planning.check_plan(args, plan)
     run, made = Path(args.out or ""), " ".join(filter(sources.is_function, data))
     is_resumed = made and args.out and (run / "config.json").exists()
-    if is_resumed and task.train and task.train.fingerprint != run_record.read_config(run)["contents"]["--data"]:
+    if is_resumed and task.train and task.train.fingerprint != run_config.read_config(run)["contents"]["--data"]:
         warn(f"if nothing was edited, {made} gives other rows each time; train on a file from prepare.py --out instead")
     if args.vllm_args and plan.engine != "vllm":
         warn("--vllm-args has no effect on the torch sampler")

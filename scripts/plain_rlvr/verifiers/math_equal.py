@@ -13,8 +13,8 @@ from plain_rlvr.rewards.worker import untimed
 from plain_rlvr.verifiers.math_clean import check_escapes, clean, is_tractable, without_markup
 from plain_rlvr.verifiers.math_read import (
     RELATION,
-    Answer,
-    Group,
+    Compound,
+    Parsed,
     Value,
     is_word,
     read,
@@ -87,7 +87,9 @@ def _equal_cleaned(reference: str, prediction: str, in_percent: bool) -> bool:
         gold, given = _as_fractions(gold), _as_fractions(given)
     if _same(gold, given):
         return True
-    if re.search(r"\d,\d{3}", f"{reference} {prediction}") and isinstance(gold, Group) != isinstance(given, Group):
+    if re.search(r"\d,\d{3}", f"{reference} {prediction}") and isinstance(gold, Compound) != isinstance(
+        given, Compound
+    ):
         return _same(read(reference, thousands=False), read(prediction, thousands=False))
     # The same equation, inequality or set can be arranged in ways that share no structure.
     both_relate = all(len(re.findall(RELATION, text)) == 1 for text in (reference, prediction))
@@ -97,14 +99,14 @@ def _equal_cleaned(reference: str, prediction: str, in_percent: bool) -> bool:
         return _symbolic().same_relation(reference, prediction)
     if re.search(r"\\(?:cup|cap|setminus|backslash)", reference + prediction):
         return _symbolic().same_set(reference, prediction)
-    if r"\begin" in reference and r"\begin" in prediction and isinstance(gold, Group) != isinstance(given, Group):
+    if r"\begin" in reference and r"\begin" in prediction and isinstance(gold, Compound) != isinstance(given, Compound):
         return _symbolic().same_expression(reference, prediction)  # One matrix has a factor in front.
     return False
 
 
-def _as_fractions(answer: Answer) -> Answer:
+def _as_fractions(answer: Parsed) -> Parsed:
     """Turn each percentage into a fraction, so that 25% equals 0.25 but not 25."""
-    if isinstance(answer, Group):
+    if isinstance(answer, Compound):
         return replace(answer, items=tuple(_as_fractions(item) for item in answer.items))
     if "%" not in answer.units:
         return answer
@@ -112,13 +114,13 @@ def _as_fractions(answer: Answer) -> Answer:
     return replace(answer, text=f"({answer.text})/100", number=number, units=frozenset({"fraction"}))
 
 
-def _same(gold: Answer, given: Answer) -> bool:
+def _same(gold: Parsed, given: Parsed) -> bool:
     """Compare two structures, part by part."""
     if gold.name and given.name and _letter_of(gold.name) != _letter_of(given.name):
         return False
-    if isinstance(gold, Group) and gold.kind == "equal":
+    if isinstance(gold, Compound) and gold.kind == "equal":
         return _same(gold.items[-1], given)
-    if isinstance(given, Group) and given.kind == "equal":
+    if isinstance(given, Compound) and given.kind == "equal":
         return all(_same(gold, side) for side in given.items)
     if isinstance(gold, Value) and isinstance(given, Value):
         if _same_value(gold, given):
@@ -143,11 +145,11 @@ def _same(gold: Answer, given: Answer) -> bool:
     return gold_entries is not None and given_entries is not None and _same_in_order(gold_entries, given_entries)
 
 
-def _same_in_order(gold: Sequence[Answer], given: Sequence[Answer]) -> bool:
+def _same_in_order(gold: Sequence[Parsed], given: Sequence[Parsed]) -> bool:
     return len(gold) == len(given) and all(_same(left, right) for left, right in zip(gold, given, strict=True))
 
 
-def _same_in_any_order(gold: Sequence[Answer], given: Sequence[Answer]) -> bool:
+def _same_in_any_order(gold: Sequence[Parsed], given: Sequence[Parsed]) -> bool:
     if len(gold) != len(given):
         return False
     unmatched = list(given)
@@ -164,24 +166,24 @@ def _letter_of(name: str) -> str:
     return re.split(r"(?<=.)[_(]", name)[0]
 
 
-def _is_assignment(group: Group, by_letter: bool = False) -> bool:
+def _is_assignment(group: Compound, by_letter: bool = False) -> bool:
     """Whether a list gives one value to each of several names, as `x = 1, y = 2` does."""
     names = {_letter_of(item.name) if by_letter else item.name for item in group.items}
     return len(names) == len(group.items) > 1 and "" not in names
 
 
-def _by_name(group: Group) -> list[Answer]:
+def _by_name(group: Compound) -> list[Parsed]:
     return sorted(group.items, key=lambda item: item.name)
 
 
-def _coordinates(group: Group) -> Sequence[Answer] | None:
+def _coordinates(group: Compound) -> Sequence[Parsed] | None:
     """The entries of a point, whether it is a tuple, a vector or `x = 1, y = 2`. None for anything else."""
     if group.kind == "()" or (group.kind == "[]" and len(group.items) > 2):
         return group.items
     if group.kind == "set" and _is_assignment(group):
         return _by_name(group)
     if group.kind == "matrix":
-        cells = [cell for row in group.items if isinstance(row, Group) for cell in row.items]
+        cells = [cell for row in group.items if isinstance(row, Compound) for cell in row.items]
         if len(group.items) in (1, len(cells)):
             return cells
     return None

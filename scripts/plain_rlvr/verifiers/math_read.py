@@ -26,19 +26,19 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Group:
+class Compound:
     """Several answers in one."""
 
     kind: str
     """One of "set" (also for bare lists), "union", "matrix", "row" and "equal", or the brackets, such as "[)"."""
-    items: tuple["Value | Group", ...]
+    items: tuple["Value | Compound", ...]
     name: str = ""
 
 
-Answer = Value | Group
+Parsed = Value | Compound
 
 
-def values(answer: Answer) -> list[Value]:
+def values(answer: Parsed) -> list[Value]:
     """The single answers in a structure. Of `2 + 3 = 5`, that is the result."""
     if isinstance(answer, Value):
         return [answer]
@@ -229,21 +229,21 @@ _PLUS_MINUS = r"\\(pm|mp)(?![a-zA-Z]) ?"
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|smallmatrix|array)\}(?:\{[lcr| ]+\})?(.*)\\end\{\1\} ?[)\]]?")
 _GROUPED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _INFINITY, _MINUS_INFINITY = Value(r"\infty"), Value(r"-\infty")
-_REALS = Group("()", (_MINUS_INFINITY, _INFINITY))
+_REALS = Compound("()", (_MINUS_INFINITY, _INFINITY))
 _PHRASES = {
     **dict.fromkeys((r"\mathbb{r}", "all real numbers", "all reals"), _REALS),
-    **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), Group("set", ())),
+    **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), Compound("set", ())),
 }
 
 
-def read(text: str, thousands: bool = True) -> Answer:
+def read(text: str, thousands: bool = True) -> Parsed:
     """Find the structure of a cleaned answer. `thousands` says whether `100,200` is one number or two."""
     # Inside brackets a comma separates, as in (1,100), unless that would leave a number such as 050.
     join_all = thousands and not re.search(r"[(\[]|\\\{", text)
     return _read(_GROUPED_DIGITS.sub(lambda m: m[0].replace(",", "") if join_all or ",0" in m[0] else m[0], text))
 
 
-def _read(text: str) -> Answer:
+def _read(text: str) -> Parsed:
     """Parse the outermost structure, trying the lowest precedence first, and then its parts."""
     text = text.strip()
     if re.fullmatch(rf"-?{_DECIMAL}", text):
@@ -259,14 +259,14 @@ def _read(text: str) -> Answer:
         items = [_read(signed) for piece in pieces[::2] for signed in _expand_signs(piece)]
         if "or" in pieces[1::2]:  # "1/2 or 0.5" says one thing twice.
             items = list({_identity(item): item for item in items}.values())
-        return items[0] if len(items) == 1 else Group("set", tuple(items))
+        return items[0] if len(items) == 1 else Compound("set", tuple(items))
     for reader in (_read_named, _read_inequality, _read_union, _read_matrix, _read_brackets):
         if answer := reader(text):
             return answer
     return _value(text)
 
 
-def _identity(answer: Answer) -> object:
+def _identity(answer: Parsed) -> object:
     """A key that is the same for two spellings of one plain number."""
     if isinstance(answer, Value) and answer.number is not None:
         number = answer.number / 100 if "%" in answer.units else answer.number
@@ -285,7 +285,7 @@ def _expand_signs(text: str) -> list[str]:
     return [first + "".join(sign + tail for sign, tail in zip(signs, tails, strict=True)) for signs in choices]
 
 
-def _read_named(text: str) -> Answer | None:
+def _read_named(text: str) -> Parsed | None:
     r"""`x = 5`, `x \in [0, 1]`, `\pi \approx 3.14` and `2^{3} = 8`."""
     pieces = split(text, r"=|\\(?:in|approx)(?![a-zA-Z])")
     if len(pieces) == 1:
@@ -300,10 +300,10 @@ def _read_named(text: str) -> Answer | None:
     has_variable = re.search(r"[a-zA-Z]", re.sub(r"\\text\{[^{}]*\}|\\[a-zA-Z]+", "", pieces[0]))
     if has_variable and not name:
         return Value(text)
-    return Group("equal", tuple(_read(side) for side in pieces[::2]), name)
+    return Compound("equal", tuple(_read(side) for side in pieces[::2]), name)
 
 
-def _read_inequality(text: str) -> Answer | None:
+def _read_inequality(text: str) -> Parsed | None:
     r"""`x > 1`, `0 < x \le 1` and `x \ne 2`, as intervals."""
     pieces = split(text, RELATION)
     if len(pieces) not in (3, 5) or "=" in pieces:
@@ -318,32 +318,32 @@ def _read_inequality(text: str) -> Answer | None:
             return None
         if pieces[1] == r"\ne":
             name, point = pieces[::2] if is_variable[0] else pieces[::-2]
-            sides = Group("()", (_MINUS_INFINITY, _value(point))), Group("()", (_value(point), _INFINITY))
-            return Group("union", sides, name)
+            sides = Compound("()", (_MINUS_INFINITY, _value(point))), Compound("()", (_value(point), _INFINITY))
+            return Compound("union", sides, name)
         pieces = [r"-\infty", "<", *pieces] if is_variable[0] else [*pieces, "<", r"\infty"]
     low, left, name, right, high = pieces
     if not re.fullmatch(f"{_VARIABLE}|e", name) or not {left, right} <= {"<", r"\le"}:
         return None
     brackets = ("(" if left == "<" else "[") + (")" if right == "<" else "]")
-    return Group(brackets, (_value(low), _value(high)), re.sub(r"[{}]", "", name))
+    return Compound(brackets, (_value(low), _value(high)), re.sub(r"[{}]", "", name))
 
 
-def _read_union(text: str) -> Answer | None:
+def _read_union(text: str) -> Parsed | None:
     r"""`A \cup B`."""
     parts = split(text, r"\\cup(?![a-zA-Z])")[::2]
-    return Group("union", tuple(_read(part) for part in parts)) if len(parts) > 1 else None
+    return Compound("union", tuple(_read(part) for part in parts)) if len(parts) > 1 else None
 
 
-def _read_matrix(text: str) -> Answer | None:
+def _read_matrix(text: str) -> Parsed | None:
     """A matrix environment, as rows of cells."""
     match = _MATRIX.fullmatch(text)
     if match is None or r"\begin" in match[2]:
         return None
     rows = [row.split("&") for row in match[2].split(r"\newrow") if row.strip()]
-    return Group("matrix", tuple(Group("row", tuple(_read(cell) for cell in row)) for row in rows))
+    return Compound("matrix", tuple(Compound("row", tuple(_read(cell) for cell in row)) for row in rows))
 
 
-def _read_brackets(text: str) -> Answer | None:
+def _read_brackets(text: str) -> Parsed | None:
     """A set, tuple or interval, or one answer in brackets that it does not need."""
     match = re.fullmatch(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])", text)
     if match is None or 0 in depths(text)[len(match[1]) : -1]:
@@ -352,11 +352,11 @@ def _read_brackets(text: str) -> Answer | None:
     if match[1].endswith("{"):
         if builder := re.fullmatch(rf"{_VARIABLE}(?: ?\\in ?\\mathbb\{{R\}})? ?[|:](.+)", inside):
             inside = builder[1]
-        return _read(inside) if inside else Group("set", ())
+        return _read(inside) if inside else Compound("set", ())
     parts = split(inside, "[,;]")[::2]
     if len(parts) == 1:
         return _read(inside)
-    return Group(match[1] + match[3], tuple(_read(part) for part in parts))
+    return Compound(match[1] + match[3], tuple(_read(part) for part in parts))
 
 
 # Answers in sentences

@@ -24,7 +24,7 @@ _EDITS = "uncommitted.diff"
 
 
 @dataclass
-class Record:
+class Launch:
     """One launch."""
 
     config: dict[str, Any]
@@ -41,7 +41,7 @@ def require_no_secret(args: Any) -> None:
         require(not is_secret, f"{flag(name)} would be written into the run folder; read it from os.environ instead")
 
 
-def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[str, Any]) -> Record:
+def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[str, Any]) -> Launch:
     """`reward` begins with the reward file, unless that is built in. `facts` go into config.json as they are."""
     originals = source_code.with_imports(script) if script else {}
     collides = any(name in originals and originals[name][1] != text for name, (_, text) in reward.items())
@@ -56,7 +56,7 @@ def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[
     if edits := source_code.uncommitted_edits():
         files[_EDITS] = edits
     config["source_version"] = source_code.digest(repr(sorted(files.items())).encode())
-    return Record(_as_json(config | source_code.describe_project()), files, modes)
+    return Launch(_as_json(config | source_code.describe_project()), files, modes)
 
 
 def read_config(run: Path) -> dict[str, Any]:
@@ -202,7 +202,7 @@ def _copy_of_reward(run: Path, config: dict[str, Any]) -> str:
     return f"{run / 'source' / config['reward_file']}{config['settings']['reward'].rpartition('.py')[2]}"
 
 
-def locate(run: Path, name: str) -> str:
+def find_path(run: Path, name: str) -> str:
     """A path that a run recorded: where it was then, or where it is if it has moved with the run. Else `name`."""
     config = read_config(run)
     for launch in filter(lambda launch: "cwd" in launch, reversed(launches(config))):
@@ -217,7 +217,7 @@ def locate(run: Path, name: str) -> str:
 def evaluation_sources(run: Path, config: dict[str, Any]) -> tuple[str, ...]:
     """Find a run's evaluation sets. A split or a function's name may follow a path."""
     parts = (source.partition(":") for source in config["settings"]["eval_data"])
-    return tuple(locate(run, path) + colon + split for path, colon, split in parts)
+    return tuple(find_path(run, path) + colon + split for path, colon, split in parts)
 
 
 def _comparable_source(config: dict[str, Any]) -> dict[str, str]:
@@ -229,7 +229,7 @@ def differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     return [name for name in first | second if first.get(name) != second.get(name)]
 
 
-def write(run: Path, record: Record) -> None:
+def write(run: Path, record: Launch) -> None:
     """Write config.json and source/. source_history/ keeps every version, even if source/ is edited by hand."""
     current, history = run / "source", run / "source_history"
     is_recorded = (run / "config.json").exists() and "source" in read_config(run)
@@ -259,7 +259,7 @@ def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
     name, suffix, function = config["settings"]["reward"].rpartition(".py")
     if not suffix:
         return function  # a built-in reward's name
-    path = Path(locate(run, name + suffix))
+    path = Path(find_path(run, name + suffix))
     digests = (
         [source_code.digest(text) for _, text in source_code.with_imports(path).values()] if path.is_file() else [""]
     )
