@@ -29,10 +29,10 @@ def score_file(reward: str, path: str) -> None:
     problems = _read_problems(path)
     answers, rows = [problem.answer for problem in problems], [problem.row for problem in problems]
     with Pool(reward) as pool:
-        if pool.reads_converted_tests():
+        if pool.spec.converts_tests:
             answers = [published_tests(row["answer"], row) or answer for row, answer in zip(rows, answers, strict=True)]
         unreadable = pool.unreadable(answers)
-        questions, dialogues = zip(*(_dialogue(problem, pool.instruction) for problem in problems), strict=True)
+        questions, dialogues = zip(*(_dialogue(problem, pool.spec.instruction) for problem in problems), strict=True)
         results = pool.score([row["response"] for row in rows], answers, rows, questions, dialogues)
     for result in results:
         say(json.dumps(asdict(result)))

@@ -22,6 +22,7 @@ class _Origin:
     __slots__ = ("command_line", "defaults")
     command_line: list[str] | None  # None if the settings were made in Python
     defaults: dict[str, Any]  # the value of each setting that the user left out
+    evaluation_flag = "--eval-data"  # what messages call `eval_data`; evaluate.py's users know it as --data
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         args = super().__new__(cls)

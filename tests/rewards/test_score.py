@@ -146,7 +146,7 @@ def test_long_extracts_are_cut_and_stay_different(reward_file):
 
 def test_only_a_reward_that_uses_the_sandbox_has_seconds_per_test(pool, reward_file):
     with Pool(reward_file("import verify_code\nscore = verify_code.score"), workers=1) as code:
-        assert (code.code_seconds, pool.code_seconds) == (6, None)
+        assert (code.spec.code_seconds, pool.spec.code_seconds) == (6, None)
 
 
 def test_the_clock_leaves_out_queueing_and_pauses_for_untimed_work_which_has_its_own_limit(reward_file, monkeypatch):
@@ -263,7 +263,7 @@ def test_the_optional_parts_of_a_reward_file(reward_file):
             int(answer)
     """)
     with Pool(f"{path}:judge", workers=1) as pool:
-        assert (pool.instruction, pool.timeout, pool.has_extract, pool.takes_row) == ("Box it.", 77, True, True)
+        assert (pool.spec.instruction, pool.timeout, pool.spec.takes_row) == ("Box it.", 77, True)
         assert pool.score([r"\boxed{04}", r"\boxed{5}", "4", "please"], ["4"] * 4, [{"weight": 0.5}] * 4) == [
             Result(0.5, "ok", "4"),
             Result(0.0, "ok", "5"),
@@ -277,7 +277,7 @@ def test_the_optional_parts_of_a_reward_file(reward_file):
 
 def test_a_third_parameter_with_a_default_is_not_given_the_row(reward_file):
     with Pool(reward_file("def score(response, answer, weight=0.5): return weight")) as pool:
-        assert (pool.instruction, pool.has_extract, pool.takes_row) == (None, False, False)
+        assert (pool.spec.instruction, pool.spec.takes_row) == (None, False)
         assert pool.unreadable([""]) == {}
         assert pool.score([""], [""], [{}])[0].score == 0.5
 

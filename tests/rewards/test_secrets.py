@@ -81,7 +81,7 @@ def test_no_text_of_a_worker_holds_a_part_of_a_secret(tmp_path):
     codes = ["fail(KEY)", "fail('x' * 990 + KEY)", "'x' * 70 + KEY", "{'score': 1, KEY: 1}", "exit(KEY)"]
     steps = [*codes[:4], "KEY, 0, False", "{'role': 'user', 'content': '', 'of': [KEY]}, 0, False", "[[KEY]], 0, False"]
     with Pool(str(tmp_path / "own.py"), workers=1) as pool:
-        found = [pool.instruction, *pool.score(codes, codes), *pool.unreadable(codes[:2]).values()]
+        found = [pool.spec.instruction, *pool.score(codes, codes), *pool.unreadable(codes[:2]).values()]
         found += helpers.call_tools(pool, [("show", {"code": code}) for code in codes])
         found += pool.wait([pool.ask(Question([{"content": text}], {}, episode=0)) for text in steps])
         found += pool.wait([pool.close_episode(0)])

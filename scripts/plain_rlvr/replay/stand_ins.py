@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NoReturn
 
 import psutil
@@ -145,14 +145,7 @@ class ReplayRun(Setup):
                 self._logprob_gaps.append((logprobs - response.sampler_logprobs)[response.stale_tokens :].abs())
 
     def _load_task(self, args: Args) -> Task:
-        known = self._launch["task"]
-        reward: Any = SimpleNamespace(
-            **known,
-            tool_schemas=lambda: known["tools"],
-            reads_converted_tests=lambda: known["converts_tests"],
-            unreadable=lambda answers: {},
-        )
-        return Task(args, reward=reward, launch=self._launch)
+        return Task(args, launch=self._launch, replays=True)
 
     def _machine_settings(self) -> dict[str, Any]:
         settings = {"engine": "torch", "vllm_args": "", "tensor_parallel": None, "offload": False, "skip_checks": True}

@@ -13,7 +13,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +21,7 @@ from typing import Any, Self
 from plain_rlvr import COMMANDS, python_command, source_code
 from plain_rlvr.console import user_error
 from plain_rlvr.rewards.episodes import Question
+from plain_rlvr.rewards.spec import RewardSpec
 from plain_rlvr.rewards.values import Reward
 from plain_rlvr.rewards.worker import STOP_SIGNALS, Clock, Failure, Result
 
@@ -57,7 +58,7 @@ class Pool:
 
     `workers` defaults to the file's `WORKERS`, or this rank's share of the node's cores. `timeout` is in seconds per
     response, counted from when a worker takes it up, and defaults to the file's `TIMEOUT`. Once `cancelled` is set, a
-    call returns at once, with errors for what is left.
+    call returns at once, with errors for what is left. With `uses_tools`, `spec` includes the tools' schemas.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Pool:
         workers: int | None = None,
         timeout: float | None = None,
         cancelled: threading.Event | None = None,
+        uses_tools: bool = False,
     ) -> None:
         if workers is not None and workers < 1:
             raise user_error(f"--reward-workers is {workers}; give a number from 1 up")
@@ -79,30 +81,19 @@ class Pool:
         self.files = {} if self._path in (*BUILT_IN.values(), _MIXED) else self._files
         """A user's reward file and its local modules as they were at the start, which is what every worker runs."""
         self.fingerprint = _fingerprint(self._path, self._files[self._path.name][1], self._function)
-        self.digest = source_code.digest(repr([self.fingerprint, *(text for _, text in self.files.values())]).encode())
-        """Unlike the fingerprint, whose form is fixed by old run folders, this covers the local modules too."""
 
         # One worker is enough to check the file. The others start when a batch needs them.
-        self._running = {0: _Worker(self._path, self._function, self._files)}
+        self.workers = 1
+        self._running: dict[int, _Worker] = {}
         self._queues: dict[int | None, deque[Job]] = defaultdict(deque)  # for each worker, and under None for any
         try:
-            features = self._loaded(self._running[0].receive())
-            self.instruction: str | None = features["instruction"]
-            self.has_extract: bool = features["has_extract"]
-            self.has_reply: bool = features["has_reply"]
-            self.has_tools: bool = features["has_tools"]
-            self.has_env: bool = features["has_env"]
-            self.ignores_env: bool = features["ignores_env"]
-            self.has_score: bool = features["has_score"]
-            self.stop: list[str] | None = features["stop"]
-            self.code_seconds: float | None = features["code_seconds"]
-            self._extras: list[str] = features["extras"]
-            self.takes_row = "row" in self._extras
-            self.workers: int = workers or features["workers"] or _default_workers()
-            self.timeout: float = timeout or features["timeout"]
-            self._checks_answers: bool = features["checks_answers"]
-            (refusal,) = self._map("check_setup", [()], _LOAD_TIMEOUT)
-            self._loaded(refusal)
+            self._running[0] = _Worker(self._path, self._function, self._files)
+            self._loaded(self._running[0].receive())
+            self.spec: RewardSpec = self._ask_at_start("describe", uses_tools)
+            self._ask_at_start("check_setup")
+            self.timeout = timeout or self.spec.timeout
+            self.spec = replace(self.spec, digest=self._digest(), converts_tests=self._reads_converted_tests())
+            self.workers = workers or self.spec.workers or _default_workers()
         except BaseException:
             self.close()
             raise
@@ -122,11 +113,12 @@ class Pool:
         With `retries`, a response on which the reward raised or died is tried twice more, after one pause for all.
         """
         nothing = [None] * len(responses)
-        offered: dict[str, Sequence[Any]] = {"row": rows or [{}] * len(responses)}
-        offered |= {"prompt": prompts or nothing, "messages": messages or nothing}
-        extras = [{name: offered[name][index] for name in self._extras} for index in range(len(responses))]
-        calls = zip(responses, answers, extras, earned or nothing, strict=True)
-        jobs = [Job(("score", arguments), self.timeout) for arguments in calls]
+        columns = [rows or [{}] * len(responses), prompts or nothing, messages or nothing, earned or nothing]
+        jobs = []
+        for response, answer, row, prompt, dialogue, rewards in zip(responses, answers, *columns, strict=True):
+            offered = {"row": row, "prompt": prompt, "messages": dialogue}
+            extras = {name: offered[name] for name in self.spec.parameters}
+            jobs.append(Job(("score", (response, answer, extras, rewards)), self.timeout))
         self.wait([self._submit(job) for job in jobs])
         failed = [job for job in jobs if retries and _can_retry(job.reply)]
         if failed and not self._cancelled.wait(RETRY_PAUSE):
@@ -135,14 +127,7 @@ class Pool:
             for job in failed:
                 job.reply, job.retries = _CANCELLED, 1
             self.wait([self._submit(job) for job in failed])
-        replies = [job.reply for job in jobs]
-        return [
-            Result(0.0, reply.status, None, reply.cause) if isinstance(reply, Failure) else reply for reply in replies
-        ]
-
-    def tool_schemas(self) -> list[dict[str, Any]]:
-        """The JSON schemas of the file's `TOOLS`."""
-        return self._loaded(self._map("tool_schemas", [()], _LOAD_TIMEOUT)[0])
+        return [_as_result(job.reply) for job in jobs]
 
     def ask(self, question: Question) -> Job:
         """Have a turn answered, without waiting. All turns of an episode go to one worker, which holds its `Env`."""
@@ -158,7 +143,7 @@ class Pool:
             self._dispatch()
 
     def wait(self, jobs: Sequence[Job]) -> list[Any]:
-        """The replies to these jobs. Meanwhile the other jobs go on too."""
+        """Wait for the replies to `jobs`. Meanwhile the other jobs go on too."""
         with self._lock:
             try:
                 for job in jobs:
@@ -172,20 +157,14 @@ class Pool:
 
     def unreadable(self, answers: Sequence[Any]) -> dict[int, str]:
         """Map the index of each reference that the file's `check_answer` rejects to the reason."""
-        if not self._checks_answers:
+        if not self.spec.checks_answers:
             return {}
         # A round trip costs more than checking an integer, so only chunks that fail are checked answer by answer.
-        chunks = [range(start, min(start + _CHUNK, len(answers))) for start in range(0, len(answers), _CHUNK)]
-        replies = self._map("check_answers", [tuple(answers[i] for i in chunk) for chunk in chunks], self.timeout)
-        suspects = [index for chunk, reply in zip(chunks, replies, strict=True) if reply is not None for index in chunk]
-        replies = self._map("check_answers", [(answers[index],) for index in suspects], self.timeout)
-        return {index: reply.cause for index, reply in zip(suspects, replies, strict=True) if reply is not None}
-
-    def reads_converted_tests(self) -> bool:
-        """A user's file gets code tests as they were written, unless its `check_answer` is like the code reward's."""
-        published = '[{"input": "1", "output": "1", "testtype": "stdin"}]'
-        converted = {"test": "def test_one():\n    assert one() == 1"}
-        return not self.files or list(self.unreadable([published, converted])) == [0]
+        chunks = [tuple(answers[start : start + _CHUNK]) for start in range(0, len(answers), _CHUNK)]
+        failures = self._map("check_answers", chunks, self.timeout)
+        suspects = [index for index in range(len(answers)) if failures[index // _CHUNK]]
+        failures = self._map("check_answers", [(answers[index],) for index in suspects], self.timeout)
+        return {index: failure.cause for index, failure in zip(suspects, failures, strict=True) if failure}
 
     def close(self) -> None:
         """End the workers, and whatever they started."""
@@ -202,6 +181,25 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask_at_start(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `RewardFile`, and stop the run if that fails."""
+        return self._loaded(self._map(method, [arguments], _LOAD_TIMEOUT)[0])
+
+    def _digest(self) -> str:
+        """Hash the file and its local modules. The fingerprint, whose form old run folders fix, lacks the modules."""
+        texts = [text for _, text in self.files.values()]
+        return source_code.digest(repr([self.fingerprint, *texts]).encode())
+
+    def _reads_converted_tests(self) -> bool:
+        """Tell whether the reward is built in, or checks answers as the code reward does.
+
+        A file may wrap that reward's `check_answer`, so two examples decide: it rejects tests in their published form,
+        and accepts converted ones.
+        """
+        published = '[{"input": "1", "output": "1", "testtype": "stdin"}]'
+        converted = {"test": "def test_one():\n    assert one() == 1"}
+        return not self.files or list(self.unreadable([published, converted])) == [0]
 
     def _map(self, method: str, calls: Sequence[tuple], timeout: float) -> list[Any]:
         """Call a method of `RewardFile` once per tuple of arguments."""
@@ -240,6 +238,9 @@ class Pool:
                 self._queues[place].appendleft(job)
             elif not isinstance(reply, Clock):
                 job.reply = reply
+        self._forget_stopped()
+
+    def _forget_stopped(self) -> None:
         self._running = {place: worker for place, worker in self._running.items() if not worker.stopped}
 
     def _give_up(self) -> None:
@@ -248,7 +249,7 @@ class Pool:
         for worker in self._running.values():
             if worker.job is not None and not worker.serves_envs:
                 worker.stop()
-        self._running = {place: worker for place, worker in self._running.items() if not worker.stopped}
+        self._forget_stopped()
 
     def _loaded(self, reply: Any) -> Any:
         """Pass on a reply from a worker's start-up, or stop the run if it is a failure."""
@@ -290,7 +291,7 @@ class _Worker:
         self._deadline = time.monotonic() + _LOAD_TIMEOUT
 
     def seconds_left(self) -> float:
-        """Time until the deadline, capped because `wait` cannot take an infinite one."""
+        """Return the time until the deadline, capped because `wait` cannot take an infinite one."""
         return max(0.0, min(self._deadline - time.monotonic(), 3600.0))
 
     def send(self, job: Job) -> bool:
@@ -346,6 +347,11 @@ class _Worker:
         self._lifeline.close()
 
 
+def _as_result(reply: Result | Failure) -> Result:
+    """Give a response whose reward failed the score 0."""
+    return Result(0.0, reply.status, None, reply.cause) if isinstance(reply, Failure) else reply
+
+
 def _can_retry(reply: Any) -> bool:
     return isinstance(reply, Failure) and reply.can_retry
 
@@ -375,7 +381,7 @@ def _fingerprint(path: Path, content: bytes, function: str) -> str:
 
 
 def _default_workers() -> int:
-    """This rank's share of the cores that the job may use."""
+    """Return this rank's share of the cores that the job may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A container sees all of its host's cores, whatever its quota. With no quota, the file says "max".
     with contextlib.suppress(OSError, ValueError):

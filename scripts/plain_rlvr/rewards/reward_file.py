@@ -1,4 +1,4 @@
-"""The contract of a reward file: what a worker imports, and what it asks of it. docs/rewards.md describes it."""
+"""A reward file inside a worker: importing it, checking its parts, and calling them. spec.py lists the parts."""
 
 import importlib.machinery
 import importlib.util
@@ -10,10 +10,10 @@ from typing import Any
 
 from plain_rlvr import COMMANDS
 from plain_rlvr.rewards.episodes import Episodes
+from plain_rlvr.rewards.spec import DEFAULT_TIMEOUT, RewardSpec
 from plain_rlvr.rewards.values import Reward, add_up, masked, quoted, read_reward, shortened
 from plain_rlvr.rewards.worker import Result, RewardError
 
-_DEFAULT_TIMEOUT = 30.0
 _IMPORTS_OUR_SCORE = re.compile(rb"from score import.*untimed|score\.untimed")
 
 
@@ -38,7 +38,9 @@ class RewardFile:
 
     def __init__(self, path: Path, function: str, files: dict[str, tuple[Path, bytes]]) -> None:
         sys.path[:] = [str(path.parent), *sys.path, str(COMMANDS)]  # last, so that they hide no installed library
-        sys.meta_path.insert(0, finder := _AsAtTheStart(files | {"reward_file.py": files[path.name]}))
+        finder = _AsAtTheStart(files | {"reward_file.py": files[path.name]})
+        sys.meta_path.insert(0, finder)
+        # `from score import untimed` means our score.py, even if the user has one too.
         if "score.py" not in files or any(_IMPORTS_OUR_SCORE.search(text) for _, text in files.values()):
             ours = COMMANDS / "score.py"
             sys.meta_path.insert(0, _AsAtTheStart({"score.py": (ours, ours.read_bytes())}))
@@ -51,15 +53,16 @@ class RewardFile:
         self.answer, self.close_episode, self.close = episodes.answer, episodes.close, episodes.close_all
         self._has_reply = callable(getattr(self._module, "reply", None))
         env = getattr(self._module, "Env", None)
-        is_own = inspect.isclass(env) and env.__module__ == spec.name and hasattr(env, "step")
-        self._env = env if is_own and _takes_row_and_seed(env) and not self._has_reply else None
+        is_defined_here = inspect.isclass(env) and env.__module__ == spec.name
+        is_usable = is_defined_here and hasattr(env, "step") and _takes_row_and_seed(env)
+        self._env = env if is_usable and not self._has_reply else None
         self._score: Any = getattr(self._module, function, None)
         self._extract = getattr(self._module, "extract", None)
         is_env_alone = self._env and self._score is None and function == "score"
-        self._extras = [] if is_env_alone else self._read_signature(path.name, function)
+        self._parameters = () if is_env_alone else self._read_signature(path.name, function)
 
-    def _read_signature(self, file: str, function: str) -> list[str]:
-        """The optional arguments that the scoring function takes."""
+    def _read_signature(self, file: str, function: str) -> tuple[str, ...]:
+        """Return the optional parameters that the scoring function takes."""
         if not callable(self._score):
             raise RewardError(
                 f"{file} has no function {function}; define {function}(response, answer), "
@@ -68,7 +71,8 @@ class RewardFile:
         if inspect.iscoroutinefunction(self._score):
             raise RewardError(f"{function} is async; make it a plain function, which may call asyncio.run")
         signature = inspect.signature(self._score)
-        extras: list[str] = [name for name in ("row", "prompt", "messages") if name in list(signature.parameters)[2:]]
+        after_answer = list(signature.parameters)[2:]
+        extras = tuple(name for name in ("row", "prompt", "messages") if name in after_answer)
         try:
             signature.bind("response", "answer", **dict.fromkeys(extras))
         except TypeError:
@@ -78,12 +82,12 @@ class RewardFile:
             ) from None
         return extras
 
-    def features(self) -> dict[str, Any]:
-        """Describe the optional parts of the file."""
+    def describe(self, uses_tools: bool) -> RewardSpec:
+        """Read and check what the file offers. Its tools are looked at only if the run `uses_tools`."""
         instruction = getattr(self._module, "INSTRUCTION", None)
         if not isinstance(instruction, str | None):
             raise RewardError(f"INSTRUCTION is {quoted(instruction)}; make it a string")
-        timeout = getattr(self._module, "TIMEOUT", _DEFAULT_TIMEOUT)
+        timeout = getattr(self._module, "TIMEOUT", DEFAULT_TIMEOUT)
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise RewardError(f"TIMEOUT is {quoted(timeout)}; make it a number of seconds above 0")
         workers = getattr(self._module, "WORKERS", None)
@@ -91,37 +95,42 @@ class RewardFile:
         stop = [stop] if isinstance(stop, str) else stop
         is_text = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
         sandbox = sys.modules.get("plain_rlvr.sandbox.caller")
-        return {
-            "workers": workers if isinstance(workers, int) and workers > 0 else None,
-            "instruction": masked(instruction),
-            "timeout": float(timeout),
-            "extras": self._extras,
-            "has_extract": self._extract is not None,
-            "checks_answers": hasattr(self._module, "check_answer"),
-            "has_reply": self._has_reply,
-            "has_tools": getattr(self._module, "TOOLS", None) is not None or bool(getattr(self._env, "TOOLS", None)),
-            "has_env": self._env is not None,
-            "ignores_env": self._env is None and hasattr(getattr(self._module, "Env", None), "step"),
-            "has_score": self._score is not None,
-            "stop": list(stop) if is_text else None,
-            "code_seconds": sandbox.seconds_per_test() if sandbox else None,
-        }
+        has_tools = getattr(self._module, "TOOLS", None) is not None or bool(getattr(self._env, "TOOLS", None))
+        return RewardSpec(
+            has_score=self._score is not None,
+            parameters=self._parameters,
+            takes_row="row" in self._parameters,
+            instruction=masked(instruction),
+            checks_answers=hasattr(self._module, "check_answer"),
+            timeout=float(timeout),
+            workers=workers if isinstance(workers, int) and workers > 0 else None,
+            has_reply=self._has_reply,
+            has_env=self._env is not None,
+            ignores_env=self._env is None and hasattr(getattr(self._module, "Env", None), "step"),
+            has_tools=has_tools,
+            tools=self._tool_schemas() if has_tools and uses_tools else None,
+            stop=list(stop) if is_text else None,
+            code_seconds=sandbox.seconds_per_test() if sandbox else None,
+        )
 
     def score(self, response: str, answer: Any, extras: dict[str, Any], earned: list[Reward] | None) -> Result:
-        """`earned` has the rewards that an `Env` gave, if one answered the response."""
+        """Score a response, and add `earned`: the rewards that an `Env` gave for its turns, or None without one."""
         if not self._score and earned is None:
             raise RewardError("the file has no function score, and its Env cannot score a text alone")
-        last = [read_reward(self._score(response, answer, **extras), earned is not None)] if self._score else []
-        score, correct, parts = add_up([*(earned or ()), *last])
+        rewards = list(earned or ())
+        if self._score:
+            rewards.append(read_reward(self._score(response, answer, **extras), earned is not None))
+        score, correct, parts = add_up(rewards)
         extracted = self._extract(response) if self._extract else None
         status = "no_answer" if self._extract and extracted is None and not correct else "ok"
         return Result(score, status, None if extracted is None else shortened(extracted), "", correct, parts)
 
-    def tool_schemas(self) -> list[dict[str, Any]]:
-        """The JSON schemas of `TOOLS`, from their type hints and docstrings."""
-        from transformers.utils import get_json_schema  # slow, so only one worker is asked
+    def _tool_schemas(self) -> list[dict[str, Any]]:
+        """Make the JSON schemas of `TOOLS` from their type hints and docstrings."""
+        from transformers.utils import get_json_schema  # slow, and most rewards have no tools
 
-        tools, names = getattr(self._module, "TOOLS", None) or [], getattr(self._env, "TOOLS", None) or []
+        tools = getattr(self._module, "TOOLS", None) or []
+        names = getattr(self._env, "TOOLS", None) or []
         if not isinstance(tools, list | tuple) or not all(map(_is_plain_function, tools)):
             raise RewardError(f"TOOLS is {quoted(tools)}; make it a list of plain functions, none of them async")
         methods: list[Any] = [getattr(self._env, str(name), None) for name in names]

@@ -101,11 +101,10 @@ def serve(load: Callable[..., Any], path: str, function: str, connection_fd: str
     with contextlib.suppress(EOFError, OSError):
         try:
             reward = load(Path(path), function, connection.recv())
-            features = reward.features()
         except BaseException as error:
             connection.send(_failure(error, path))
             return
-        connection.send(features)
+        connection.send(None)  # ready
         _pool_connection = connection
         with contextlib.closing(reward):
             while True:

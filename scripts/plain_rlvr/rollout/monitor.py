@@ -53,7 +53,7 @@ class Monitor:
         self.stops_evaluations = True
         """Whether an evaluation in which the reward mostly failed ends the program before its results are known."""
         self._calls: list[Call] = []
-        self._rewards = RewardMonitor(args.reward, task.reward.instruction)
+        self._rewards = RewardMonitor(args.reward, task.spec.instruction)
         self._sampled: list[Response] = []  # in this step
         self._warning_age = max(_USUAL_AGE, args.max_staleness or 0)
 

@@ -11,6 +11,7 @@ from plain_rlvr.data import overlap, problems, prompts, sources
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.model import model_files
 from plain_rlvr.rewards.pool import Pool
+from plain_rlvr.rewards.spec import RewardSpec
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import Response
 from plain_rlvr.rollout.turns import Turns
@@ -22,18 +23,23 @@ _NO_LIMIT = 2**31
 class Task:
     """What is asked of the model, what is replied to it, and how its answers are scored.
 
-    `launch` is the config of the launch that this one resumes or replays.
+    `launch` is the config of the launch that this one resumes. A task that `replays` that launch starts no workers,
+    scores nothing and has no evaluation sets.
     """
 
     def __init__(
         self,
         args: Args,
         interrupted: threading.Event | None = None,
-        reward: Pool | None = None,
         launch: dict[str, Any] | None = None,
+        replays: bool = False,
     ) -> None:
         self._args = args
-        self.reward = reward or Pool(args.reward, args.reward_workers, args.reward_timeout, interrupted)
+        if launch and replays:
+            self.spec = RewardSpec.from_config(launch["task"])
+        else:
+            self.reward = Pool(args.reward, args.reward_workers, args.reward_timeout, interrupted, args.max_turns > 1)
+            self.spec = self.reward.spec
         files = model_files.locate(args.model)
         self.tokenizer, self.vocab_size = files.tokenizer(), files.config().vocab_size
         self._context = getattr(files.config(), "max_position_embeddings", None) or _NO_LIMIT
@@ -41,26 +47,20 @@ class Task:
             args.chat_template, args.chat_template_kwargs, args.continue_final_message, args.template_date
         )
         self.stop_ids = files.stop_ids(self.tokenizer, self.chat)
-        self.turns = Turns(args, self.reward, self.tokenizer, self.chat, self.stop_ids)
-        self._sees_row = self.reward.takes_row or self.turns.has_env or (self.reward.has_reply and self.turns.limit > 1)
-        self._converts_tests = self.reward.reads_converted_tests()
+        self.turns = Turns(args, self.spec, self.tokenizer, self.chat, self.stop_ids)
+        self._sees_row = self.spec.takes_row or self.turns.has_env or (self.spec.has_reply and self.turns.limit > 1)
 
         self.train: problems.Problems | None = None
-        self.train = self._load(args.data, "--data") if args.data else None
-        names = sources.short_names(args.eval_data if args.eval_every else ())
-        sets = {name: self._load(source, "--eval-data") for source, name in names.items()}
-        self.evaluation = {name: loaded.problems[: args.eval_problems] for name, loaded in sets.items()}
-        self._evaluation_contents = {name: loaded.fingerprint for name, loaded in sets.items()}
-        self.longest_prompt = max([args.max_prompt_tokens, *map(self._longest_prompt_of, sets)])
+        self.evaluation: dict[str, Sequence[Problem]] = {}
+        self.longest_prompt = args.max_prompt_tokens
         """The most tokens that a prompt can have, in training or in evaluation."""
         self._unreadable: dict[bytes, str] = {}  # for evaluation's references that cannot be scored, the reason
-        for name, asked in self.evaluation.items():
-            for place, reason in self._find_unreadable(asked, f"so the score of {name} will be a range").items():
-                self._unreadable[problems.short_key(asked[place].answer)] = reason
         self._left_out: list[int] = []
-        if self.train:
-            self._left_out = self._leave_out(self.train, sets, launch)
-            self.train = self.train.without(self._left_out)
+        if launch and replays:
+            self.train = self._load(args.data).without(launch["task"].get("left_out", ()))
+        else:
+            self.turns.connect(self.reward)
+            self._load_all(launch)
 
     def encode(self, problem: Problem, whole: bool = False) -> list[int]:
         """Tokenise a prompt as the model sees it. --max-prompt-tokens is for training; evaluation asks it `whole`."""
@@ -114,11 +114,12 @@ class Task:
         return record
 
     def describe(self) -> dict[str, Any]:
-        """All that a replay or a comparison has to know of the reward file and the evaluation, without loading them."""
-        names = "instruction takes_row has_reply has_tools has_env ignores_env has_score stop digest code_seconds"
-        facts = {name: getattr(self.reward, name) for name in names.split()}
-        more = {"tools": self.turns.tools, "converts_tests": self._converts_tests, "left_out": self._left_out}
-        return facts | more | {"evaluation_sets": list(self.evaluation), "eval_contents": self._evaluation_contents}
+        """Collect what a replay or a comparison has to know of the reward file and the data, for config.json."""
+        return self.spec.to_config() | {
+            "left_out": self._left_out,
+            "evaluation_sets": list(self.evaluation),
+            "eval_contents": self._evaluation_contents,
+        }
 
     def announce_evaluation(self) -> None:
         """Say how evaluation samples, since the scripts' defaults differ and the accuracy follows them."""
@@ -133,20 +134,40 @@ class Task:
         earned = [list(filter(None, x.earned)) for x in responses] if self.turns.has_env else None
         return self.reward.score(texts, answers, rows, questions, dialogues, earned, retries=retries)
 
-    def _load(self, source: str | Sequence[str], flag: str) -> problems.Problems:
+    def _load_all(self, launch: dict[str, Any] | None) -> None:
+        """Read the training and evaluation problems, check them, and leave out what must not be trained on."""
+        args = self._args
+        if args.data:
+            self.train = self._load(args.data)
+            self.turns.require_tools_shown(self.train.problems)
+        sets = {}
+        for source, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
+            sets[name] = self._load(source, is_evaluation=True)
+            self.turns.require_tools_shown(sets[name].problems)
+            self.evaluation[name] = sets[name].problems[: args.eval_problems]
+        self._evaluation_contents = {name: loaded.fingerprint for name, loaded in sets.items()}
+        self.longest_prompt = max([args.max_prompt_tokens, *map(self._longest_prompt_of, sets)])
+        for name, asked in self.evaluation.items():
+            for place, reason in self._find_unreadable(asked, f"so the score of {name} will be a range").items():
+                self._unreadable[problems.short_key(asked[place].answer)] = reason
+        if self.train:
+            self._left_out = self._leave_out(self.train, sets, launch)
+            self.train = self.train.without(self._left_out)
+
+    def _load(self, source: str | Sequence[str], is_evaluation: bool = False) -> problems.Problems:
         """Read problems, and print their report."""
         args = self._args
         options = {name: getattr(args, name) for name in DATA_SETTINGS}
-        if flag == "--eval-data":
+        flag = "--eval-data" if is_evaluation else "--data"
+        if is_evaluation:
             options["max_prompt_tokens"] = _NO_LIMIT
         if args.instruction is None:
-            options["instruction"] = "" if args.chat_template == "none" else self.reward.instruction or ""
+            options["instruction"] = "" if args.chat_template == "none" else self.spec.instruction or ""
         options["tools"] = self.turns.tools
         options["template_is_optional"] = bool(self.train) or getattr(args, "template_is_optional", False)
-        options |= {"distinct_rows": self._sees_row, "converts_tests": self._converts_tests}
+        options |= {"distinct_rows": self._sees_row, "converts_tests": self.spec.converts_tests}
         loaded = problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
         say(loaded.report)
-        self.turns.require_tools_shown(loaded.problems)
         return loaded
 
     def _longest_prompt_of(self, name: str) -> int:
@@ -207,6 +228,6 @@ class Task:
         """Whether a launch had this data, this reward and this --keep-overlap."""
         return (
             launch["contents"]["--data"] == train.fingerprint
-            and launch.get("task", {}).get("digest", self.reward.digest) == self.reward.digest
+            and launch.get("task", {}).get("digest", self.spec.digest) == self.spec.digest
             and launch["settings"].get("keep_overlap", False) == self._args.keep_overlap
         )

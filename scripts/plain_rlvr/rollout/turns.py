@@ -13,6 +13,7 @@ from plain_rlvr.data import prompts
 from plain_rlvr.data.cells import ChatFormat, Problem, as_messages
 from plain_rlvr.rewards.episodes import Feedback, Question, joined, tool_answer
 from plain_rlvr.rewards.pool import Job, Pool
+from plain_rlvr.rewards.spec import RewardSpec
 from plain_rlvr.rewards.worker import Failure
 from plain_rlvr.rollout import tool_calls
 from plain_rlvr.rollout.response import Response
@@ -22,33 +23,37 @@ from plain_rlvr.settings import Args
 class Turns:
     """Reads the model's turns, and answers them with the reward file's `Env`, `TOOLS` and `reply`."""
 
-    def __init__(self, args: Args, reward: Pool, tokenizer: Any, chat: ChatFormat, stop_ids: list[int]) -> None:
-        self._args, self._reward, self._tokenizer, self._chat, self._stop_ids = args, reward, tokenizer, chat, stop_ids
+    def __init__(self, args: Args, spec: RewardSpec, tokenizer: Any, chat: ChatFormat, stop_ids: list[int]) -> None:
+        self._args, self._spec, self._tokenizer, self._chat, self._stop_ids = args, spec, tokenizer, chat, stop_ids
         self._thinking_ids = {
             index: prompts.THINKING_TAGS[token.content]
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special and token.content in prompts.THINKING_TAGS
         }
         self._checked_roles: set[str] = set()
-        self.has_env = reward.has_env and args.max_turns > 1
-        self.stop_strings = (reward.stop or []) if args.max_turns > 1 else []
-        can_answer = reward.has_env or reward.has_reply or reward.has_tools
-        self.limit = args.max_turns if can_answer else 1
-        self.tools = reward.tool_schemas() if reward.has_tools and self.limit > 1 else None
-        self._is_live = isinstance(reward, Pool)  # a replay has only a description of the reward, and refuses no run
-        if self._is_live:
-            _require_nothing_ignored(args, reward, can_answer)
-        if self._is_live and self.tools:
-            self._read_calls = tool_calls.reader(tokenizer, chat, args.response_template)
-        if self.limit > 1:
-            self._check_role("tool" if self.tools else "user")
+        self.has_env = spec.has_env and args.max_turns > 1
+        self.stop_strings = (spec.stop or []) if args.max_turns > 1 else []
+        self.limit = args.max_turns if spec.answers_turns else 1
+        self.tools = spec.tools
         self._episodes: dict[Response, int] = {}
         self._numbers = itertools.count()
         self._closing: list[Job] = []
 
+    def connect(self, pool: Pool) -> None:
+        """Check that the flags, the reward file and the chat template fit, and have `pool` answer the turns.
+
+        A replay does not call this: it only reads recorded turns as text.
+        """
+        self._pool = pool
+        _require_nothing_ignored(self._args, self._spec)
+        if self.tools:
+            self._read_calls = tool_calls.reader(self._tokenizer, self._chat, self._args.response_template)
+        if self.limit > 1:
+            self._check_role("tool" if self.tools else "user")
+
     def require_tools_shown(self, problems: Sequence[Problem]) -> None:
         """Refuse prompts that name none of their tools, as when the chat template drops them. It checks about 100."""
-        if not (self._is_live and self.tools):
+        if not self.tools:
             return
         for index in range(0, len(problems), len(problems) // 100 + 1):
             problem = problems[index]
@@ -113,27 +118,27 @@ class Turns:
             return dict
         turn |= {"tool_calls": calls} if calls else {}
         if self.has_env or not calls:
-            job = self._reward.ask(question)
-            return lambda: self._encode_reply(response, turn, *self._reward.wait([job]))
+            job = self._pool.ask(question)
+            return lambda: self._encode_reply(response, turn, *self._pool.wait([job]))
         # With no state to lose, each call is a job of its own, and one that hangs or kills its worker is an error.
-        jobs = [self._reward.ask(replace(question, messages=[{"tool_calls": [call]}], row={})) for call in calls]
-        return lambda: self._encode_reply(response, turn, _with_errors(calls, self._reward.wait(jobs)))
+        jobs = [self._pool.ask(replace(question, messages=[{"tool_calls": [call]}], row={})) for call in calls]
+        return lambda: self._encode_reply(response, turn, _with_errors(calls, self._pool.wait(jobs)))
 
     def poll(self) -> None:
         """Keep the workers busy while the engine samples."""
         if self.limit > 1:
-            self._reward.poll()
+            self._pool.poll()
 
     def leave(self, response: Response) -> None:
         """Give up the response's `Env`. If the response goes on in a later slice, another is built."""
         if response in self._episodes:
-            self._closing.append(self._reward.close_episode(self._episodes.pop(response)))
+            self._closing.append(self._pool.close_episode(self._episodes.pop(response)))
 
     def leave_all(self) -> list[str]:
         """Wait until every `Env` is closed, and return the errors in that."""
         for response in list(self._episodes):
             self.leave(response)
-        replies, self._closing = self._reward.wait(self._closing), []
+        replies, self._closing = self._pool.wait(self._closing), []
         return [reply.cause for reply in replies if isinstance(reply, Failure)]
 
     @functools.cached_property
@@ -189,28 +194,28 @@ class Turns:
             )
 
 
-def _require_nothing_ignored(args: Args, reward: Pool, can_answer: bool) -> None:
+def _require_nothing_ignored(args: Args, spec: RewardSpec) -> None:
     """Refuse a run that would leave out a part of the reward file or a flag, such as `TOOLS` without --max-turns."""
     file, turns = f"--reward {args.reward}", args.max_turns
     require(
-        reward.has_tools or not args.response_template,
+        spec.has_tools or not args.response_template,
         f"--response-template reads tool calls, but {file} has no TOOLS; define them, or leave the flag out",
     )
     if turns == 1:
-        require(reward.has_score, f"the Env of {file} needs --max-turns above 1")
+        require(spec.has_score, f"the Env of {file} needs --max-turns above 1")
         require(
-            args.is_given("max_turns") or not (can_answer or reward.ignores_env or reward.stop != []),
+            args.is_given("max_turns") or not (spec.answers_turns or spec.ignores_env or spec.stop != []),
             f"{file} has Env, TOOLS, reply or STOP, which need --max-turns above 1; to ignore them, give --max-turns 1",
         )
         return
     require(
-        not reward.ignores_env,
+        not spec.ignores_env,
         f"the Env of {file} cannot be used; define or subclass it in the file itself, as Env(row, seed), and have no "
         "reply. If the class is only a helper, rename it",
     )
-    require(reward.stop is not None, f"STOP in {file} is not a list of non-empty strings; make it one, or rename it")
+    require(spec.stop is not None, f"STOP in {file} is not a list of non-empty strings; make it one, or rename it")
     require(
-        can_answer or reward.stop,
+        spec.answers_turns or spec.stop,
         f"--max-turns is {turns}, but {file} has no Env, TOOLS or reply; define one, or give --max-turns 1",
     )
 

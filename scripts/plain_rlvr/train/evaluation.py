@@ -41,4 +41,4 @@ def fingerprint(args: Args, task: Task) -> str:
     for problems in task.evaluation.values():
         sets.append([digest([task.encode(x, whole=True), x.answer, x.row]) for x in problems])
     sampling = [args.eval_top_p, args.temperature, args.max_new_tokens, args.max_turns]
-    return digest([sorted(sets), task.reward.digest, sampling])
+    return digest([sorted(sets), task.spec.digest, sampling])

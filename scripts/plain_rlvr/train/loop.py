@@ -200,7 +200,7 @@ class Run(Setup):
     def _backlog_settings(self) -> list[Any]:
         assert self.task.train is not None
         names = ("group_size", "max_prompt_tokens", "max_new_tokens", "max_turns", "temperature")
-        return [self.task.train.fingerprint, self.task.reward.digest, *(getattr(self.args, x) for x in names)]
+        return [self.task.train.fingerprint, self.task.spec.digest, *(getattr(self.args, x) for x in names)]
 
     def _conclude(self, sampler: Evaluator, metrics: dict[str, Any], is_evaluated: bool = False) -> None:
         """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
