@@ -10,7 +10,7 @@ import transformers
 import tyro
 
 from plain_rlvr.console import say
-from plain_rlvr.train import checkpoint
+from plain_rlvr.train import export
 
 
 def main(
@@ -25,7 +25,7 @@ def main(
         base_model: The model that the run began with, if it is no longer where the run recorded it.
     """
     transformers.logging.disable_progress_bar()
-    say(f"Step {checkpoint.export_saved(saved, out, dtype, base_model)} is in {out}")
+    say(f"Step {export.write_saved(saved, out, dtype, base_model)} is in {out}")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ from plain_rlvr.distributed import devices, machine, ranks  # noqa: E402
 from plain_rlvr.model import memory_terms, model_files  # noqa: E402
 from plain_rlvr.rewards.worker import Result  # noqa: E402
 from plain_rlvr.storage import run_folder  # noqa: E402
-from plain_rlvr.train import loop  # noqa: E402
+from plain_rlvr.train import checkpoint  # noqa: E402
 
 NAME = "pretend"
 LIBRARY = torch.library.Library("_", "IMPL")
@@ -178,7 +178,7 @@ def train(module, words, world_size=1, rank=0, lengths=None):
             share_out=lambda _, work, items: work(items),
             all_arrive=lambda *_, **__: False,
         ),
-        mock.patch.object(loop.Run, "_save", lambda *_, **__: False),
+        mock.patch.object(checkpoint.Checkpointer, "save", lambda *_, **__: False),
         mock.patch("plain_rlvr.train.planning._choose_engine", lambda *_, **__: "vllm"),
         mock.patch.object(common.Sampler, "_finish", sample),
         mock.patch("plain_rlvr.rollout.engines.VllmEngine", Engine),

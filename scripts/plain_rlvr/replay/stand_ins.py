@@ -25,6 +25,7 @@ from plain_rlvr.rollout.response import Group, Response, from_plain
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
 from plain_rlvr.storage import tensor_files
+from plain_rlvr.storage.run_folder import RunFolder
 from plain_rlvr.train import checkpoint
 from plain_rlvr.train.setup import Setup
 
@@ -118,7 +119,7 @@ class ReplayRun(Setup):
         replay.findings += comparison.stages(recorded, found, limits, replay.recorded.usual_norm)
         if replay.saves:
             files = {"progress": {"state": tensor_files.snapshot(self.state)}}
-            checkpoint.save(replay.scratch, self._step, files, self.models.values(), self.ranks, lambda: None)
+            checkpoint.write(RunFolder(replay.scratch), self._step, files, self.models.values(), self.ranks)
         raise Finished
 
     def stop(self, message: str) -> NoReturn:

@@ -25,7 +25,7 @@ _EDITS = "uncommitted.diff"
 
 @dataclass
 class Launch:
-    """One launch."""
+    """One start of a run, which may be a resume."""
 
     config: dict[str, Any]
     files: dict[str, bytes]
@@ -174,11 +174,11 @@ def _settings(config: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     return (defaults | config["settings"]).items()
 
 
-def varying(records: Iterable[dict[str, Any]]) -> list[str]:
-    """The names that have several values among the records that have them."""
+def varying(descriptions: Iterable[dict[str, Any]]) -> list[str]:
+    """List the names that have several values, among the descriptions that have them."""
     values: dict[str, list[Any]] = {}
-    for record in records:
-        for name, value in record.items():
+    for description in descriptions:
+        for name, value in description.items():
             values.setdefault(name, []).append(value)
     return [name for name, (first, *others) in values.items() if any(other != first for other in others)]
 
@@ -229,7 +229,7 @@ def differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     return [name for name in first | second if first.get(name) != second.get(name)]
 
 
-def write(run: Path, record: Launch) -> None:
+def write(run: Path, launch: Launch) -> None:
     """Write config.json and source/. source_history/ keeps every version, even if source/ is edited by hand."""
     current, history = run / "source", run / "source_history"
     is_recorded = (run / "config.json").exists() and "source" in read_config(run)
@@ -237,12 +237,12 @@ def write(run: Path, record: Launch) -> None:
         history.mkdir(exist_ok=True)
         current.rename(history / "unrecorded")
     stale = [*read_config(run)["source"], _EDITS] if is_recorded else []
-    atomic.replace_json(run / "config.json", record.config)
-    for folder in (history / record.config["source_version"], current):
-        for name, text in record.files.items():
+    atomic.replace_json(run / "config.json", launch.config)
+    for folder in (history / launch.config["source_version"], current):
+        for name, text in launch.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _write_copy(folder / name, text, record.modes.get(name, 0o666))
-    for name in set(stale) - record.files.keys():
+            _write_copy(folder / name, text, launch.modes.get(name, 0o666))
+    for name in set(stale) - launch.files.keys():
         (current / name).unlink(missing_ok=True)
 
 

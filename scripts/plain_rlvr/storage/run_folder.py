@@ -9,9 +9,9 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from plain_rlvr.console import require, user_error, warn
 from plain_rlvr.storage import atomic, run_config
@@ -30,12 +30,20 @@ class State(enum.StrEnum):
 
 
 class RunFolder:
-    """A run folder, locked for the one process that writes to it."""
+    """A run folder. Every rank has one, but only rank 0 calls `lock`, and without that the methods write nothing."""
 
-    def __init__(self, path: Path, needs_lock: bool = True) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock: IO[str] | None = None
         self._tracker: Tracker | None = None
-        self.resume_step: int | None = None  # the newest good checkpoint's, once the folder is open
+
+    @property
+    def is_writer(self) -> bool:
+        return self._lock is not None
+
+    def lock(self, required: bool) -> None:
+        """Make the folder, and become its one writer. Unless a lock is `required`, the file system may lack them."""
+        path = self.path
         if not (path / "config.json").exists() and any(os.path.exists(path / name) for name in _CONTENTS.split()):
             raise user_error(f"{path} holds files that a run would replace, but no run; choose another --out")
         with explaining_write_errors(path):
@@ -47,39 +55,44 @@ class RunFolder:
             raise user_error(f"another run is using {path}; stop it, or choose another --out") from None
         except OSError as error:  # some cluster file systems have no locks
             require(
-                not needs_lock,
+                not required,
                 f"cannot lock {path} ({error.strerror}), so two runs in it would overwrite each other; choose another "
                 "--out, or add --skip-checks and start only one",
             )
 
     def require_lock(self) -> None:
-        """End the program unless the folder still has the file that this process locked. Every write begins so."""
-        lock = self.path / "lock"
-        require(
-            os.path.exists(lock) and os.path.samestat(lock.stat(), os.fstat(self._lock.fileno())),
-            f"this run has lost its lock, as {self.path} or its lock file was moved, deleted or replaced. It writes "
-            "nothing more there. If the folder still exists, resume with its present name as --out",
-        )
+        """End the writer's program unless the folder still has the file that it locked."""
+        if self._lock:
+            lock = self.path / "lock"
+            require(
+                os.path.exists(lock) and os.path.samestat(lock.stat(), os.fstat(self._lock.fileno())),
+                f"this run has lost its lock, as {self.path} or its lock file was moved, deleted or replaced. It "
+                "writes nothing more there. If the folder still exists, resume with its present name as --out",
+            )
 
-    def open(self, args: Any, record: run_config.Launch, find_damage: FindDamage = atomic.find_damage) -> State:
-        """Find the step to resume from, and record this launch unless the run has finished."""
-        self._config, self._settings = record.config, record.config["settings"]
+    def writing(self, path: Path) -> AbstractContextManager[None]:
+        """Guard a write to `path` in this folder: check the lock first, and explain a failure."""
+        return explaining_write_errors(path, self.require_lock)
+
+    def open(self, args: Any, launch: run_config.Launch, find_damage: FindDamage) -> tuple[State, int | None]:
+        """Find the newest good checkpoint's step, and write this launch's config unless the run has finished."""
+        self._config, self._settings = launch.config, launch.config["settings"]
         with explaining_write_errors(self.path):
             if (self.path / "config.json").exists():
-                record.config["earlier"] = self._compare(run_config.read_config(self.path), record.config, args)
+                launch.config["earlier"] = self._compare(run_config.read_config(self.path), launch.config, args)
             for leftover in [*self.path.glob(".*.aside"), *self.path.glob("*/.step_*.aside")]:
                 shutil.rmtree(leftover)
             if (self.path / "best").exists() and (damage := find_damage(self.path / "best")):
                 warn(f"{self.path / 'best'} is damaged ({damage}), so it is set aside")
                 atomic.rename_as_damaged(self.path / "best")
-            self.resume_step = self._newest_good_step(find_damage)
-            if self._is_finished(self.resume_step, args.steps, find_damage):
-                return State.FINISHED
-            run_config.write(self.path, record)
-        return State.NEW if self.resume_step is None else State.RESUMABLE
+            step = self._newest_good_step(find_damage)
+            if self._is_finished(step, args.steps, find_damage):
+                return State.FINISHED, step
+            run_config.write(self.path, launch)
+        return State.NEW if step is None else State.RESUMABLE, step
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any], args: Any) -> list[dict[str, Any]]:
-        """Refuse changes that would alter the run, and return the records of earlier launches that differ."""
+        """Refuse changes that would alter the run, and return the configs of earlier launches that differ."""
         changes = run_config.changes(old, new, args)
         is_trained = has_trained(self.path)
         if changes and not is_trained:  # nothing can be lost, so begin anew
@@ -108,7 +121,7 @@ class RunFolder:
         return None
 
     def _is_finished(self, step: int | None, steps: int, find_damage: FindDamage) -> bool:
-        """Whether model/ is intact and trained for `steps`. `step` is the newest good checkpoint's.
+        """Tell whether model/ is intact and trained for `steps`. `step` is the newest good checkpoint's.
 
         If an exported model would be replaced and there is no checkpoint to resume from, this stops with an error.
         """
@@ -133,65 +146,81 @@ class RunFolder:
         )
         return False
 
-    def start_logs(self, step: int, evaluated: bool) -> None:
-        """Truncate the logs and records to a checkpoint's step. That step's own metrics line is then written again."""
+    def start_logs(self, step: int, is_evaluated: bool) -> None:
+        """Truncate the logs and records to a checkpoint's step. That step's metrics line is then written again."""
+        if not self.is_writer:
+            return
         self._remove_records(lambda recorded: recorded > step)
-        last_kept = {"metrics.jsonl": step - 1, "samples.jsonl": step, "eval_samples.jsonl": step - (not evaluated)}
-        for name, last in (last_kept | {"digests.jsonl": step}).items():
-            with explaining_write_errors(self.path / name, self.require_lock), (self.path / name).open("ab+") as file:
-                file.seek(0)
-                size = end = 0  # the bytes read so far, and the end of the last line to keep
-                for number, (line, row) in enumerate(_complete_lines(file), 1):
-                    if not row and line.strip():
-                        warn(f"line {number} of {self.path / name} cannot be read; it stays, and is ignored")
-                    is_kept = row["step"] <= last if row else size == end
-                    size += len(line)
-                    end = size if is_kept else end
-                file.truncate(end)
+        self._truncate("metrics.jsonl", step - 1)
+        self._truncate("samples.jsonl", step)
+        self._truncate("eval_samples.jsonl", step if is_evaluated else step - 1)
+        self._truncate("digests.jsonl", step)
         if self._settings["track"]:
             self._tracker = Tracker(self.path, self._settings)
 
+    def _truncate(self, name: str, last_step: int) -> None:
+        path = self.path / name
+        with self.writing(path), path.open("ab+") as file:
+            file.seek(0)
+            size = end = 0  # the bytes read so far, and the end of the last line to keep
+            for number, (line, row) in enumerate(_complete_lines(file), 1):
+                if not row and line.strip():
+                    warn(f"line {number} of {path} cannot be read; it stays, and is ignored")
+                is_kept = row["step"] <= last_step if row else size == end  # a bad line stays with the one before it
+                size += len(line)
+                if is_kept:
+                    end = size
+            file.truncate(end)
+
     def append(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
         """Add lines to one of the logs."""
-        with explaining_write_errors(self.path / name, self.require_lock), (self.path / name).open("a") as file:
+        if not self.is_writer:
+            return
+        with self.writing(self.path / name), (self.path / name).open("a") as file:
             file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
             file.flush()
             os.fsync(file.fileno())
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
-        """Write a step's metrics."""
+        """Write a step's metrics. One that is not finite becomes null."""
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self.append("metrics.jsonl", step, [{name: finite.get(name) for name in sorted(metrics)}])
         if self._tracker:
             self._tracker.log(step, finite)
 
     def best_accuracy(self, fingerprint: str, step: int) -> float:
-        """The accuracy of best/, or -1 if there is none. A best/ from another evaluation is renamed, and gives -1."""
+        """Return the accuracy of best/, or -1 if there is none. A best/ from another evaluation is renamed first."""
         best = self.path / "best"
-        if not best.exists():
+        if not (self.is_writer and best.exists()):
             return -1
         notes = atomic.read_json(best / "evaluation.json")
-        is_unchanged = not run_config.unlike_evaluations(run_config.launches(self._config))  # for an older best/
-        if notes["fingerprint"] == fingerprint if "fingerprint" in notes else is_unchanged:
+        if "fingerprint" in notes:
+            is_comparable = notes["fingerprint"] == fingerprint
+        else:  # an earlier release wrote it
+            is_comparable = not run_config.unlike_evaluations(run_config.launches(self._config))
+        if is_comparable:
             return notes["accuracy"]
-        with explaining_write_errors(best, self.require_lock):
+        with self.writing(best):
             kept = best.rename(best.with_name(f"best_before_step_{step}_{uuid.uuid4().hex[:6]}"))
         warn(f"the evaluation has changed, so the best policy until now is in {kept}")
         return -1
 
     def prune(self, keep: int) -> None:
         """Remove all but the newest checkpoints on disk, whichever launch wrote them, and the records before them."""
+        if not self.is_writer:
+            return
         steps = saved_steps(self.path)
         for step in steps[:-keep]:
-            with explaining_write_errors(self.path / "checkpoints", self.require_lock):
+            with self.writing(self.path / "checkpoints"):
                 atomic.remove(checkpoint_path(self.path, step))
         if len(steps) > keep and self._settings["keep_rollouts"] == "recent":
             self._remove_records(lambda step: step <= steps[-keep])
 
     def _remove_records(self, goes: Callable[[int], bool]) -> None:
-        with explaining_write_errors(self.path / "rollouts", self.require_lock):
+        with self.writing(self.path / "rollouts"):
             # A script may keep files of its own in rollouts/, and those stay.
-            for step in filter(goes, _steps_of(x.parent for x in self.path.glob("rollouts/*/launch.json"))):
+            records = (marker.parent for marker in self.path.glob("rollouts/*/launch.json"))
+            for step in filter(goes, _steps_of(records)):
                 atomic.remove(record_path(self.path, step))
 
     @property
@@ -203,11 +232,12 @@ class RunFolder:
         if self._tracker:
             self._tracker.close()
             self._tracker = None
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
 
 
 def has_trained(run: Path) -> bool:
-    """Whether a run has finished a step. Until then, nothing is lost if it begins anew."""
+    """Tell whether a run has finished a step. Until then, nothing is lost if it begins anew."""
     return any([*saved_steps(run), atomic.step_of(run / "model"), *_logged_steps(run)])
 
 
@@ -233,7 +263,7 @@ def _steps_of(folders: Iterable[Path]) -> list[int]:
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """The readable rows of a log, which may be missing or end in half a line."""
+    """Read the valid rows of a log, which may be missing or end in half a line."""
     if not path.exists():
         return []
     with path.open("rb") as file:
@@ -241,7 +271,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 
 def _complete_lines(file: Any) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-    """Each line that ends in a newline, with its row, or with None if it is not valid."""
+    """Yield each line that ends in a newline, with its row, or with None if it is not valid."""
     for line in filter(lambda line: line.endswith(b"\n"), file):
         row = None
         with suppress(ValueError):

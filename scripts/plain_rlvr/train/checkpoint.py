@@ -1,63 +1,156 @@
-"""Write and read checkpoints and the trained model. All ranks write, and a folder gets its name only once complete."""
+"""When a checkpoint is written, and how. All ranks write, and a folder gets its name only once it is complete.
 
-import dataclasses
-import json
-import math
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+A checkpoint always holds the last finished step. It is written
+
+1. after every --save-every steps, once the step has been evaluated (`save_if_due`);
+2. at the end of the run, after a signal, and when the script calls `run.stop` (`save`);
+3. when the script's loop fails or is left on all ranks (`save_after_failure`).
+
+From a step's first update until its `run.end_step`, the weights belong to no step, and nothing is written.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
-from plain_rlvr.console import require, user_error
-from plain_rlvr.data.cells import ChatFormat
+from plain_rlvr.console import require, say, warn
 from plain_rlvr.distributed.ranks import Ranks
-from plain_rlvr.model import model_files
 from plain_rlvr.model.model import Model
-from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, run_config, run_folder, saved_models, tensor_files
-
-_Checksums = dict[str, str]
-_Check = Callable[[], None]
-_TOKENIZER_FILES = """
-    tokenizer*.json tokenizer.model* *.model *.tiktoken tekken.json vocab.json vocab.txt merges.txt
-    added_tokens.json special_tokens_map.json chat_template.jinja
-"""
+from plain_rlvr.storage import atomic, tensor_files
+from plain_rlvr.storage.run_folder import RunFolder, checkpoint_path
 
 
-def save(
-    run: Path, step: int, files: dict[str, Any], models: Iterable[Model], ranks: Ranks, require_lock: _Check
-) -> None:
+class Checkpointer:
+    """Holds all but the weights of the last finished step, and knows whether the weights are still that step's."""
+
+    def __init__(
+        self, folder: RunFolder, args: Args, ranks: Ranks, models: Mapping[str, Model], saved_step: int | None
+    ) -> None:
+        self._folder, self._args, self._ranks, self._models = folder, args, ranks, models
+        self._saved_step = saved_step
+        self._step = 0
+        self._unsaved: dict[str, Any] = {}  # the step's JSON files, until a first try to save them
+        self._is_updated = True  # whether an optimizer has stepped since the step finished, or none has finished
+        self._updates_from = 0  # the models' calls of `update_from` when the step finished
+
+    def step_finished(
+        self, step: int, state: dict[str, Any], metrics: dict[str, Any], origins: Any, backlog: Any
+    ) -> None:
+        """Take a copy of the run's state, since sampling for the next step changes it before the weights change."""
+        self._step, self._is_updated, self._updates_from = step, False, self._count_updates_from()
+        self._metrics = dict(metrics)
+        progress = {"state": tensor_files.snapshot(state), "metrics": self._metrics, "origins": origins}
+        self._unsaved = {"progress": progress, "backlog": backlog} if step != self._saved_step else {}
+
+    def evaluation_finished(self, scores: dict[str, float]) -> None:
+        """Add the step's scores. A checkpoint without them is evaluated again when it is resumed."""
+        self._metrics |= scores
+
+    def weights_changed(self) -> None:
+        self._is_updated = True
+
+    def require_no_late_update_from(self) -> None:
+        require(
+            self._is_updated or self._holds_the_step(),
+            "call update_from before run.end_step, so that the step's checkpoint holds its result",
+        )
+
+    def save_if_due(self) -> None:
+        if self._args.save_every and self._step % self._args.save_every == 0:
+            self.save()
+
+    def save(self, prune: bool = True) -> bool:
+        """Write the last finished step unless it is on disk. Return whether the present weights are now saved."""
+        files, self._unsaved = self._unsaved, {}
+        if not all(self._ranks.gather(self._holds_the_step())):
+            return False
+        if files:
+            write(self._folder, self._step, files, self._models.values(), self._ranks)
+            self._saved_step = self._step
+            # After a gradient that was not finite, the older checkpoints may be the last good ones.
+            has_skipped = any(self._metrics.get(f"{name}/skipped_updates") for name in self._models)
+            if prune and not has_skipped:
+                self._folder.prune(self._args.keep_checkpoints)
+        return self._saved_step == self._step
+
+    def save_after_failure(self, free_memory: Callable[[], None]) -> None:
+        """Save a trained step if all ranks get here within 10 seconds. Older checkpoints stay."""
+        try:
+            if self._unsaved and self._step > 0 and self._ranks.all_arrive("leaving", seconds=10):
+                free_memory()
+                if self.save(prune=False):
+                    say(f"Step {self._step} is saved in {self._args.out}; the same command resumes.")
+        except (Exception, SystemExit) as error:  # it must not hide the first failure
+            warn(f"step {self._step} could not be saved ({error})")
+
+    def _holds_the_step(self) -> bool:
+        return not self._is_updated and self._updates_from == self._count_updates_from()
+
+    def _count_updates_from(self) -> int:
+        return sum(model.times_updated_from for model in self._models.values())
+
+
+def write(run: RunFolder, step: int, files: dict[str, Any], models: Iterable[Model], ranks: Ranks) -> None:
     """Write the weights that change, their optimizer state, and each value in `files` as NAME.json."""
-
-    def write(folder: Path) -> _Checksums:
+    with writing_together(run, checkpoint_path(run.path, step), step, ranks) as (folder, checksums):
         for name, value in files.items():
             if ranks.rank == 0 and value:
                 tensor_files.save_nested(value, folder / f"{name}.json")
-        checksums: _Checksums = {}
         for model in _changing(models):
-            tensors = tensor_files.training_state(model.changing_weights(), model.optimizer if model.trains else None)
+            optimizer = model.optimizer if model.trains else None
+            tensors = tensor_files.training_state(model.changing_weights(), optimizer)
             checksums |= tensor_files.save(tensors, folder, model.name)
-        return checksums
-
-    _write_atomically(run_folder.checkpoint_path(run, step), step, write, ranks, require_lock)
 
 
 def load(run: Path, step: int, models: Iterable[Model]) -> dict[str, Any]:
-    """Read what `save` wrote back into the models, and return its files "progress" and, if there is one, "backlog"."""
-    folder = run_folder.checkpoint_path(run, step)
+    """Read a checkpoint back into the models, and return its files "progress" and, if there is one, "backlog"."""
+    folder = checkpoint_path(run, step)
     for model in _changing(models):
         optimizer = model.optimizer if model.trains else None
         tensor_files.load_training_state(folder, model.name, model.changing_weights(), optimizer)
-    paths = filter(Path.exists, [folder / "progress.json", folder / "backlog.json"])
-    return {path.stem: tensor_files.load_nested(path) for path in paths}
+    paths = [folder / "progress.json", folder / "backlog.json"]
+    return {path.stem: tensor_files.load_nested(path) for path in paths if path.exists()}
+
+
+def restore_state(state: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Put a checkpoint's values into `run.state`. A tensor is filled in place, so other names for it stay valid."""
+    for name, value in saved.items():
+        present = state.get(name)
+        if isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor):
+            require(
+                present.shape == value.shape,
+                f"run.state[{name!r}] has the shape {list(present.shape)}, but {list(value.shape)} in the checkpoint; "
+                "restore what its shape depends on, or choose another --out",
+            )
+            present.detach().copy_(value)
+        else:
+            state[name] = value
+
+
+@contextmanager
+def writing_together(run: RunFolder, path: Path, step: int, ranks: Ranks) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Give every rank a temporary folder, and a dict for its files' checksums. Afterwards the folder becomes `path`."""
+    with run.writing(path):
+        temporary = str(atomic.begin(path)) if ranks.rank == 0 else None
+        checksums: dict[str, str] = {}
+        yield Path(ranks.gather(temporary)[0]), checksums
+        for of_rank in ranks.gather(checksums):
+            checksums |= of_rank
+        if ranks.rank == 0:
+            run.require_lock()
+            atomic.commit(path, step, checksums)
 
 
 def inspect_on_first_rank(ranks: Ranks, inspect: Callable[[atomic.FindDamage], Any]) -> Any:
-    """Rank 0 runs `inspect`, with a `find_damage` for which each rank reads some files. All get its JSON result."""
+    """Run `inspect` on rank 0, and give every rank its JSON result.
+
+    `inspect` gets a function that checks a folder's checksums. The other ranks wait meanwhile, and each reads a share
+    of the files whenever rank 0 calls that function.
+    """
 
     def check_together(files: Sequence[Any]) -> list[str | None]:
         ranks.gather({"files": files})
@@ -71,146 +164,5 @@ def inspect_on_first_rank(ranks: Ranks, inspect: Callable[[atomic.FindDamage], A
     return message["result"]
 
 
-def restore_state(state: dict[str, Any], saved: dict[str, Any]) -> None:
-    """A tensor that the script has put into `run.state` is filled in place, so other names for it stay valid."""
-    for name, value in saved.items():
-        own = state.get(name)
-        if isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor):
-            require(
-                own.shape == value.shape,
-                f"run.state[{name!r}] has the shape {list(own.shape)}, but {list(value.shape)} in the checkpoint; "
-                "restore what its shape depends on, or choose another --out",
-            )
-            own.detach().copy_(value)
-        else:
-            state[name] = value
-
-
-def export(run: Path, step: int, policy: Model, args: Args, task: Task, require_lock: _Check) -> None:
-    """Write model/, and adapter/ under LoRA, for `from_pretrained`."""
-
-    def write_adapter(folder: Path) -> _Checksums:
-        in_base = model_files.locate(args.model).saved_name
-        if policy.ranks.rank == 0:
-            config = dataclasses.replace(policy.network.lm.peft_config["default"], task_type="CAUSAL_LM")
-            config.target_modules = [in_base(name) for name in policy.adapters]
-            config.save_pretrained(folder)
-        weights = (
-            ("base_model.model." + in_base(name.removeprefix("lm.")).replace(".default", ""), weight)
-            for name, weight in policy.trained_weights().items()
-        )
-        return tensor_files.save(weights, folder, "adapter_model", file_bytes=math.inf)
-
-    if args.lora_rank:
-        _write_atomically(run / "adapter", step, write_adapter if policy.here else None, policy.ranks, require_lock)
-    export_policy(run / "model", step, policy, args, task, require_lock, notes={})
-
-
-def export_policy(
-    path: Path, step: int, policy: Model, args: Args, task: Task, require_lock: _Check, notes: dict[str, Any]
-) -> None:
-    """Write the merged policy, with `notes` as evaluation.json if there are any."""
-    dtype = getattr(torch, args.save_dtype)
-
-    def write(folder: Path) -> _Checksums:
-        if policy.ranks.rank == 0:
-            _describe_model(folder, model_files.locate(args.model), policy.network.lm, task.chat, dtype, vars(args))
-            if notes:
-                (folder / "evaluation.json").write_text(json.dumps(notes, indent=2))
-        return tensor_files.save(policy.saved_weights(dtype), folder, "model")
-
-    _write_atomically(path, step, write if policy.here else None, policy.ranks, require_lock)
-
-
-def export_saved(name: str, out: Path, dtype_name: str, base_model: str | None = None) -> int:
-    """Write the policy of a run or checkpoint to a new folder, and return its step. It streams the tensors."""
-    if (run := saved_models.run_of(name)) is None:
-        raise user_error(f"{name} is neither a run folder nor one of its checkpoints")
-    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists; give a new folder")
-    name, dtype = saved_models.pin(name), getattr(torch, dtype_name)
-    saved_models.check_intact(name, ("policy",), base_model)
-    files = model_files.locate(name, base=base_model)
-    lm, step = model_files.map_weights(files), atomic.step_of(Path(name).expanduser()) or 0
-    update = saved_models.updater(files.updates, lm)
-
-    def weights() -> Iterator[tuple[str, torch.Tensor]]:
-        for key, weight in tensor_files.named_state(lm).items():
-            tensor = update(key, weight.detach())
-            tensor = tensor.to(dtype) if isinstance(weight, torch.nn.Parameter) else tensor
-            require(tensor.isfinite().all(), f"{key} in {name} is not finite; export an earlier checkpoint")
-            yield key, tensor
-
-    record, out = run_config.read_config(run), out.resolve()
-    chat = ChatFormat(record.get("chat_template", "auto"))
-    with atomic.explaining_write_errors(out):
-        temporary = atomic.begin(out)
-        _describe_model(temporary, files, lm, chat, dtype, record["settings"])
-        atomic.commit(out, step, tensor_files.save(model_files.as_saved(lm, weights()), temporary, "model"))
-    return step
-
-
-def _describe_model(
-    folder: Path, files: model_files.ModelFiles, lm: Any, chat: ChatFormat, dtype: torch.dtype, settings: dict[str, Any]
-) -> None:
-    """Write all of a model's files but its weights.
-
-    The base's files are copied and patched. Saved anew, they would be misread by an older transformers that reads the
-    base: version 4 would miss `rope_theta`, for example.
-    """
-    tokenizer, config = files.tokenizer(), atomic.read_json(files.local_folder() / "config.json")
-    if files.is_multimodal:
-        text = json.loads(files.config().to_json_string())
-        config = text | config.get("text_config", {}) | {"architectures": text["architectures"]}
-    if files.is_multimodal or lm.config.tie_word_embeddings != files.config().tie_word_embeddings:
-        config["tie_word_embeddings"] = lm.config.tie_word_embeddings
-    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-    for key in ("auto_map", "transformers_weights"):  # they name code and weights that are not copied
-        config.pop(key, None)
-    atomic.replace_json(folder / "config.json", config)
-    generation = {
-        "bos_token_id": lm.generation_config.bos_token_id,
-        "pad_token_id": lm.generation_config.pad_token_id,
-        "eos_token_id": files.stop_ids(tokenizer, chat),
-        "max_new_tokens": settings["max_new_tokens"],
-        "do_sample": True,
-        "temperature": settings["temperature"],
-        "top_p": 1.0,
-        "top_k": 0,  # transformers' default is 50
-    }
-    atomic.replace_json(folder / "generation_config.json", generation)
-    _copy_tokenizer(files.local_folder(), folder, tokenizer, chat)
-
-
-def _copy_tokenizer(base: Path, folder: Path, tokenizer: Any, chat: ChatFormat) -> None:
-    """Copy the tokenizer's files, with the run's --chat-template, and without a class name that misreads them."""
-    for pattern in {*_TOKENIZER_FILES.split(), *tokenizer.vocab_files_names.values()}:
-        for path in base.glob(pattern):
-            shutil.copyfile(path, folder / path.name)
-    path, templates = folder / "tokenizer_config.json", "additional_chat_templates"
-    config = atomic.read_json(path) if path.exists() else {}
-    patched = {key: value for key, value in config.items() if key != "auto_map"}
-    if chat.template not in ("auto", "none"):
-        patched["chat_template"] = chat.template
-        (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
-    elif (base / templates).is_dir():
-        shutil.copytree(base / templates, folder / templates, copy_function=shutil.copyfile)
-    if model_files.round_trip_mistake(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)):
-        patched |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    if patched != config:
-        atomic.replace_json(path, patched)
-
-
 def _changing(models: Iterable[Model]) -> list[Model]:
     return [model for model in models if model.here and (model.trains or model.moves)]
-
-
-def _write_atomically(
-    path: Path, step: int, write: Callable[[Path], _Checksums] | None, ranks: Ranks, require_lock: _Check
-) -> None:
-    """Let the ranks write into a temporary folder, which then becomes `path`. A rank with nothing to write waits."""
-    with atomic.explaining_write_errors(path, require_lock):
-        temporary = Path(ranks.gather(ranks.rank == 0 and str(atomic.begin(path)))[0])
-        checksums = ranks.gather(write(temporary) if write else {})
-        if ranks.rank == 0:
-            require_lock()
-            atomic.commit(path, step, {file: crc for part in checksums for file, crc in part.items()})

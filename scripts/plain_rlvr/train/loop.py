@@ -1,41 +1,31 @@
-"""The steps of a run: when to evaluate, log, save and stop. A resumed run equals an unbroken one."""
+"""The steps of a run: resuming, evaluating, logging and stopping. checkpoint.py says when a run is saved."""
 
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from plain_rlvr import source_code
 from plain_rlvr.console import require, say, warn
-from plain_rlvr.data.templates import read_template
-from plain_rlvr.distributed import devices, launch, machine
+from plain_rlvr.distributed import devices, launch
 from plain_rlvr.rollout.response import UNSCORED
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, resume, run_config, run_folder, tensor_files
-from plain_rlvr.train import checkpoint, evaluation, progress, recorder
+from plain_rlvr.storage import atomic, resume, run_config, saved_models
+from plain_rlvr.storage.run_folder import RunFolder, State
+from plain_rlvr.train import checkpoint, evaluation, export, progress, provenance, recorder
 from plain_rlvr.train.evaluation import Evaluator
 from plain_rlvr.train.setup import Setup
 
 
-@dataclass
-class _Snapshot:
-    """All but the weights of the last finished step. It lasts only as long as the weights are that step's."""
-
-    progress: dict[str, Any]
-    backlog: dict[str, Any] | None
-    updates_from: int  # the calls of `update_from` until then
-    was_tried: bool = False  # whether saving it has been tried
-
-
 class Run(Setup):
-    """A set-up with a run folder: it counts the steps, evaluates, logs, saves and resumes. Rank 0 keeps the folder."""
+    """A set-up with a run folder: it counts the steps, evaluates, logs, saves and resumes.
+
+    A resumed run equals an unbroken one. Every rank makes the same calls, and only rank 0's folder writes.
+    """
 
     can_resume = True
 
@@ -49,95 +39,63 @@ class Run(Setup):
     ) -> None:
         require(args.data, "--data is empty; name a file, a folder or a Hub id")
         run_config.require_no_secret(args)
-        defining_file = resume.script_file(args)
-        name, args.out = Path(defining_file or "run").stem, resume.folder_name(args)
+        args.out = resume.folder_name(args)
         resume.keep_recorded(args)  # for settings that were made in Python
         super().__init__(args, reference, critic, critic_ranks, moving_reference)
-        self._path, self.monitor.has_steps = Path(args.out), True
-        self._folder = run_folder.RunFolder(self._path, not args.skip_checks) if self.ranks.rank == 0 else None
-        self._require_lock = self._folder.require_lock if self._folder else lambda: None
+        self.monitor.has_steps = True
+        self._folder = RunFolder(Path(args.out))
 
-        def open_folder(find_damage: atomic.FindDamage) -> tuple[run_folder.State, int | None]:
-            assert self._folder is not None
-            try:
-                record = self._record(name, next(iter(launch.callers), defining_file))
-                return self._folder.open(args, record, find_damage), self._folder.resume_step
-            except SystemExit:
-                self.close()  # or a notebook would keep the lock, and refuse the corrected command
-                raise
-
-        self._opened_as, self._saved_step = checkpoint.inspect_on_first_rank(self.ranks, open_folder)
-        require(self._path.is_dir(), f"rank {self.ranks.rank} does not see --out {args.out}; use a shared file system")
-        self._step: int = self._saved_step or 0
-        self._snapshot: _Snapshot | None = None
-        if self._opened_as == run_folder.State.FINISHED:
+        state, saved_step = checkpoint.inspect_on_first_rank(self.ranks, self._open_folder)
+        is_shared = self._folder.path.is_dir()
+        require(is_shared, f"rank {self.ranks.rank} does not see --out {args.out}; use a shared file system")
+        if state == State.FINISHED:
             say(f"{args.out} has finished its {args.steps} steps; a larger --steps extends it.")
             self.close()
             raise SystemExit(0)
-        self._keep_models(self._path, self._require_lock)
+        self._resumes = state == State.RESUMABLE
+        self._step: int = saved_step or 0  # the last finished one
+        self._checkpointer = checkpoint.Checkpointer(self._folder, args, self.ranks, self.models, saved_step)
+        self._keep_base_models()
 
     def steps(self, sampler: Evaluator) -> Iterator[int]:
         """Load the newest checkpoint, or evaluate the untrained model, and count the remaining steps from 1."""
-        metrics: dict[str, Any] = {}
-        if self._opened_as == run_folder.State.RESUMABLE:
-            files = checkpoint.load(self._path, self._step, self.models.values())
-            self._restore(files["progress"]["state"])
-            if "backlog" in files:
-                self._restore_backlog(files["backlog"])
-            metrics = files["progress"]["metrics"]
-            say(f"Resuming {self.args.out} after step {self._step}.")
-        is_evaluated = "time/eval" in metrics  # a checkpoint from the middle of an evaluation has no result of it
-        if self._folder:
-            self._folder.start_logs(self._step, is_evaluated)
+        metrics = self._resume() if self._resumes else {}
+        self._folder.start_logs(self._step, evaluation.is_among(metrics))
         self.recorder.begin_run()
         with closing(self), launch.catching_signals(self.interrupted.set):
             # The hook sees every optimizer, also one that a script has made for itself.
-            with register_optimizer_step_pre_hook(self._before_update), self._saving_on_failure():
-                self._conclude(sampler, metrics, is_evaluated)
-                remaining, quiet = range(self._step + 1, self.args.steps + 1), True if self.ranks.rank else None
-                for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
-                    self._began = time.perf_counter()
-                    self.recorder.begin_step()
-                    if self.backlog:
-                        self.backlog.is_new_step = True
-                    yield step
-                    require(
-                        self._step < step or not self._snapshot or self._can_save(),
-                        "call update_from before run.end_step, so that the step's checkpoint holds its result",
-                    )
-            if self._save():
+            with register_optimizer_step_pre_hook(self._before_update):
+                try:
+                    self._conclude(sampler, metrics)
+                    yield from self._remaining_steps()
+                except BaseException:  # an error in the script's loop closes this generator, and so arrives here
+                    if not self.interrupted.is_set():  # a second Ctrl-C is not kept waiting
+                        self._checkpointer.save_after_failure(self._sleep)
+                    raise
+            if self._checkpointer.save():
                 self._export()
-            if self._folder and self.args.plot:
-                self._plot()
-            if self._folder:
-                say(progress.summary(self._path))
-                progress.suggest_check(self._path, self._step)
+            if self._folder.is_writer:
+                self._report()
         self.ranks.gather(None)  # no rank leaves, and so ends the job, while rank 0 still writes
 
     def end_step(self, sampler: Evaluator, batch: Any) -> None:
         """Evaluate, log and save as is due."""
         shown = self.monitor.end_step(batch.responses)
+        # The record is written even if the weights are not finite, so that the step can be looked into.
         record = self.recorder.end_step(batch)
-        if self._folder:  # also if the weights are not finite, so that the step can be looked into
-            recorder.write(self._folder, self._step + 1, record, keep=self.args.keep_rollouts != "none")
-        self.metrics.count("memory/peak_gb", devices.take_peak_gb(self.ranks.device))
-        metrics = self.metrics.collect(self.ranks)
-        self._add_speeds(metrics, sum(len(response.ids) for response in batch.responses))
-        if "sampler/fresh_logprob_gap" in metrics:  # for a step in which the script logs none, as in critic warm-up
-            metrics.setdefault("sampler/logprob_gap", metrics["sampler/fresh_logprob_gap"])
-        finite = [model.is_finite() for model in self.models.values()]
+        recorder.write(self._folder, self._step + 1, record, keep=self.args.keep_rollouts != "none")
+        metrics = self._collect_metrics(batch)
+        is_finite = [model.is_finite() for model in self.models.values()]
         require(
-            all(self.ranks.gather(all(finite))),
+            all(self.ranks.gather(all(is_finite))),
             f"the weights or their outputs are not finite after step {self._step + 1}, so it is not saved. Earlier "
             "checkpoints are intact; resume with a lower learning rate and --accept-changes",
         )
-        rows = self.ranks.share_out(lambda part: [self.task.as_text(x) | more for x, more in part], shown)
+        samples = self.ranks.share_out(self._as_samples, shown)
         self._step += 1
-        if self._folder:
-            self._folder.append("samples.jsonl", self._step, rows)
+        self._folder.append("samples.jsonl", self._step, samples)
         self._conclude(sampler, metrics)
-        if self.args.save_every and self._step % self.args.save_every == 0:
-            self._save()
+        self._checkpointer.save_if_due()
         if self._is_interrupted() and self._step < self.args.steps:
             self.stop("Interrupted.")
 
@@ -147,167 +105,157 @@ class Run(Setup):
         After a step's first update nothing is saved, since half-updated weights belong to no step.
         """
         self._sleep()
-        if self._save():
+        if self._checkpointer.save():
             if not self._is_interrupted():
                 self._export()
             message += f" Step {self._step} is saved in {self.args.out}; the same command resumes."
         self.close()
         self.ranks.gather(None)
-        raise SystemExit(message if self._folder else 1)
+        raise SystemExit(message if self.ranks.rank == 0 else 1)
 
     def close(self) -> None:
         """End the verifier's workers and wandb, and unlock the folder. `steps` does this when it ends in any way."""
         self.task.reward.close()
-        if self._folder:
-            self._folder.close()
+        self._folder.close()
 
-    def _add_speeds(self, metrics: dict[str, float], batch_tokens: int) -> None:
+    # ---- Starting and resuming ----
+
+    def _open_folder(self, find_damage: atomic.FindDamage) -> tuple[State, int | None]:
+        """On rank 0: lock the folder, write this launch's config, and find the step to resume from."""
+        self._folder.lock(required=not self.args.skip_checks)
+        try:
+            return self._folder.open(self.args, provenance.describe_launch(self), find_damage)
+        except SystemExit:
+            self.close()  # or a notebook would keep the lock, and refuse the corrected command
+            raise
+
+    def _keep_base_models(self) -> None:
+        """Link the models that other runs may delete into this run's folder, and read them from there."""
+        kept = {}
+        for origin in self.origins.values():
+            if self._folder.is_writer and "kept" in origin:
+                name = origin["name"]
+                copy = self._folder.path.resolve() / origin["kept"]
+                with self._folder.writing(copy):
+                    kept[name] = saved_models.keep(self._folder.path, self.pinned[name])
+                require(kept[name] == str(copy), f"{name} was replaced while the run started; start again")
+        self.pinned.update(self.ranks.gather(kept)[0])
+
+    def _resume(self) -> dict[str, Any]:
+        """Load the newest checkpoint, and return the metrics of its step."""
+        files = checkpoint.load(self._folder.path, self._step, self.models.values())
+        self._restore(files["progress"]["state"])
+        if "backlog" in files:
+            self._restore_backlog(files["backlog"])
+        say(f"Resuming {self.args.out} after step {self._step}.")
+        return files["progress"]["metrics"]
+
+    def _restore_backlog(self, saved: dict[str, Any]) -> None:
+        """Take up a checkpoint's waiting groups, unless --accept-changes has let in a change that they depend on."""
+        data, *settings = self._backlog_settings()
+        saved_data, *saved_settings = saved["settings"]
+        kept = []
+        if self.backlog and self.task.train and settings == saved_settings:
+            self.backlog.load_state_dict(saved, self.task.train.problems, self.task.encode, self.args.max_new_tokens)
+            kept = self.backlog.groups
+        for group in kept:
+            for response in group:
+                if data != saved_data and not response.has_failed:  # its reference may have changed
+                    response.result = UNSCORED
+        if dropped := len(saved["groups"]) - len(kept):
+            warn(f"{dropped} waiting groups are dropped, since they were sampled for other prompts or settings")
+
+    def _backlog_settings(self) -> list[Any]:
+        """List what waiting groups depend on: the data first, then the reward and the sampling settings."""
+        assert self.task.train is not None
+        names = ("group_size", "max_prompt_tokens", "max_new_tokens", "max_turns", "temperature")
+        return [self.task.train.fingerprint, self.task.spec.digest, *(getattr(self.args, name) for name in names)]
+
+    # ---- One step ----
+
+    def _remaining_steps(self) -> Iterator[int]:
+        remaining = range(self._step + 1, self.args.steps + 1)
+        quiet = True if self.ranks.rank else None  # None shows the bar only on a terminal
+        for step in tqdm(remaining, initial=self._step, total=self.args.steps, unit="step", disable=quiet):
+            self._began = time.perf_counter()
+            self.recorder.begin_step()
+            if self.backlog:
+                self.backlog.is_new_step = True
+            yield step
+            if self._step == step:
+                self._checkpointer.require_no_late_update_from()
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        self.recorder.before_update(optimizer)
+        self._checkpointer.weights_changed()
+
+    def _collect_metrics(self, batch: Any) -> dict[str, float]:
+        """Reduce what the ranks have logged in this step, and add its times and speeds."""
+        self.metrics.count("memory/peak_gb", devices.take_peak_gb(self.ranks.device))
+        metrics = self.metrics.collect(self.ranks)
+        if "sampler/fresh_logprob_gap" in metrics:  # for a step in which the script logs none, as in critic warm-up
+            metrics.setdefault("sampler/logprob_gap", metrics["sampler/fresh_logprob_gap"])
         for name in ("time/sample", "time/sync", "time/score"):  # a step need not sample
             metrics.setdefault(name, 0.0)
         metrics["time/step"] = time.perf_counter() - self._began
         metrics["time/update"] = metrics["time/step"] - metrics["time/sample"]
-        metrics["throughput/update"] = batch_tokens / metrics["time/update"] / self.ranks.world_size
+        tokens = sum(len(response.ids) for response in batch.responses)
+        metrics["throughput/update"] = tokens / metrics["time/update"] / self.ranks.world_size
         if metrics["time/sample"]:
             metrics["throughput/sample"] = metrics.get("tokens/sampled", 0) / metrics["time/sample"] / self.ranks.actors
+        return metrics
 
-    def _is_interrupted(self) -> bool:
-        return any(self.ranks.gather(self.interrupted.is_set()))
+    def _as_samples(self, shown: Sequence[Any]) -> list[dict[str, Any]]:
+        return [self.task.as_text(response) | marks for response, marks in shown]
 
-    def _count_updates_from(self) -> int:
-        return sum(model.times_updated_from for model in self.models.values())
-
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
-        self.recorder.before_update(optimizer)
-        self._snapshot = None
-
-    def _can_save(self) -> bool:
-        return self._snapshot is not None and self._snapshot.updates_from == self._count_updates_from()
-
-    def _restore_backlog(self, saved: dict[str, Any]) -> None:
-        """Take up a checkpoint's waiting groups, unless --accept-changes has let in a change that they depend on."""
-        (data, *settings), (saved_data, *saved_settings) = self._backlog_settings(), saved["settings"]
-        kept = 0
-        if self.backlog and self.task.train and settings == saved_settings:
-            self.backlog.load_state_dict(saved, self.task.train.problems, self.task.encode, self.args.max_new_tokens)
-            kept = len(self.backlog.groups)
-            for group in self.backlog.groups if data != saved_data else ():
-                for response in group:
-                    if not response.has_failed:  # its reference may have changed, so it is scored again
-                        response.result = UNSCORED
-        if dropped := len(saved["groups"]) - kept:
-            warn(f"{dropped} waiting groups are dropped, since they were sampled for other prompts or settings")
-
-    def _backlog_settings(self) -> list[Any]:
-        assert self.task.train is not None
-        names = ("group_size", "max_prompt_tokens", "max_new_tokens", "max_turns", "temperature")
-        return [self.task.train.fingerprint, self.task.spec.digest, *(getattr(self.args, x) for x in names)]
-
-    def _conclude(self, sampler: Evaluator, metrics: dict[str, Any], is_evaluated: bool = False) -> None:
-        """Make this the point that a checkpoint returns to, evaluate if that is due and not done, and log the step."""
-        saved = {"state": tensor_files.snapshot(self.state), "metrics": metrics, "origins": self.origins}
-        backlog = self.backlog.state_dict() | {"settings": self._backlog_settings()} if self.backlog else None
-        self._snapshot = _Snapshot(saved, backlog, self._count_updates_from())
-        due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
-        if due and not is_evaluated:
-            scores, shown = evaluation.evaluate(sampler, self.task, self.metrics)
-            self.monitor.take_calls()  # the script has not made them
+    def _conclude(self, sampler: Evaluator, metrics: dict[str, Any]) -> None:
+        """Make this step the one that a checkpoint returns to, evaluate it if that is due, and log it."""
+        backlog = None
+        if self.backlog:
+            backlog = self.backlog.state_dict() | {"settings": self._backlog_settings()}
+        self._checkpointer.step_finished(self._step, self.state, metrics, self.origins, backlog)
+        is_due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
+        if is_due and not evaluation.is_among(metrics):  # a resumed step may have its evaluation already
+            scores, examples = evaluation.evaluate(sampler, self.task, self.metrics)
+            self.monitor.take_calls()  # the script has not made them, so they are not part of a step's record
             if self.args.keep_best:
                 self._keep_if_best(scores)
-            metrics |= scores
-            if self._folder:
-                self._folder.append("eval_samples.jsonl", self._step, shown)
-        if self._folder and metrics:
+            self._checkpointer.evaluation_finished(scores)
+            metrics = metrics | scores
+            self._folder.append("eval_samples.jsonl", self._step, examples)
+        if metrics:
             self._folder.log_step(self._step, metrics)
             say(progress.describe_step(self._step, self.args.steps, metrics))
 
     def _keep_if_best(self, scores: dict[str, float]) -> None:
+        """Export the policy as best/ if its mean accuracy over the evaluation sets is the highest so far."""
         accuracies = {name.rpartition("/")[0]: value for name, value in scores.items() if "/avg@" in name}
-        accuracy, fingerprint = statistics.mean(accuracies.values()), evaluation.fingerprint(self.args, self.task)
-        if accuracy > self.ranks.gather(self._folder and self._folder.best_accuracy(fingerprint, self._step))[0]:
+        accuracy = statistics.mean(accuracies.values())
+        fingerprint = evaluation.fingerprint(self.args, self.task)
+        if accuracy > self.ranks.gather(self._folder.best_accuracy(fingerprint, self._step))[0]:
             notes = {"step": self._step, "accuracy": accuracy, "sets": accuracies, "fingerprint": fingerprint}
-            best, policy = self._path / "best", self.models["policy"]
-            checkpoint.export_policy(best, self._step, policy, self.args, self.task, self._require_lock, notes)
+            export.write_model(self._folder, "best", self._step, self.models["policy"], self.args, self.task, notes)
 
-    @contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
-        """Save the last finished step if the script's loop is left early, by all ranks, before the next update.
+    def _is_interrupted(self) -> bool:
+        return any(self.ranks.gather(self.interrupted.is_set()))
 
-        An exception in the loop's body closes the generator `steps`, and so arrives here as GeneratorExit.
-        """
-        try:
-            yield
-        except BaseException:
-            is_second_ctrl_c = self.interrupted.is_set()
-            was_tried = self._snapshot is not None and self._snapshot.was_tried
-            is_unsaved = self._step not in (0, self._saved_step) and not was_tried
-            try:
-                if is_unsaved and not is_second_ctrl_c and self.ranks.all_arrive("leaving", seconds=10):
-                    self._sleep()
-                    if self._save(prune=False):
-                        say(f"Step {self._step} is saved in {self.args.out}; the same command resumes.")
-            except (Exception, SystemExit) as error:  # it must not hide the first one
-                warn(f"step {self._step} could not be saved ({error})")
-            raise
-
-    def _save(self, prune: bool = True) -> bool:
-        """Write a checkpoint of the last finished step, unless the weights are no longer, or not yet, that step's."""
-        snapshot = self._snapshot
-        if snapshot:
-            snapshot.was_tried = True
-        if not all(self.ranks.gather(self._can_save())) or not snapshot:
-            return False
-        if self._saved_step != self._step:
-            files = {"progress": snapshot.progress, "backlog": snapshot.backlog}
-            checkpoint.save(self._path, self._step, files, self.models.values(), self.ranks, self._require_lock)
-            self._saved_step = self._step
-            # After a gradient that was not finite, the older checkpoints may be the last good ones.
-            skipped = any(snapshot.progress["metrics"].get(f"{name}/skipped_updates") for name in self.models)
-            if self._folder and prune and not skipped:
-                self._folder.prune(self.args.keep_checkpoints)
-        return True
+    # ---- The end ----
 
     def _export(self) -> None:
-        checkpoint.export(self._path, self._step, self.models["policy"], self.args, self.task, self._require_lock)
+        policy = self.models["policy"]
+        if self.args.lora_rank:
+            export.write_adapter(self._folder, self._step, policy, self.args)
+        export.write_model(self._folder, "model", self._step, policy, self.args, self.task, notes={})
 
-    def _plot(self) -> None:
-        from plain_rlvr.reports import curves  # matplotlib is slow to import
+    def _report(self) -> None:
+        run = self._folder.path
+        if self.args.plot:
+            from plain_rlvr.reports import curves  # matplotlib is slow to import
 
-        self._require_lock()
-        try:
-            curves.plot([self._path], self._path / "curves.png")
-        except SystemExit as error:
-            warn(f"--plot drew nothing ({error})")
-
-    def _record(self, name: str, script: str | None) -> run_config.Launch:
-        train, reward, on_cpu = self.task.train, self.task.reward, not devices.is_accelerator(self.ranks.device)
-        assert train is not None
-        contents = {"the script": name, "--data": train.fingerprint, "--reward": reward.fingerprint}
-        contents |= {role: x["identity"] for role, x in self.origins.items() if role.startswith("reference")}
-        if file := self.args.response_template:
-            contents["--response-template"] = source_code.digest_json(read_template(file, "--response-template"))
-        facts = {
-            "contents": contents,
-            "origins": self.origins,
-            "chat_template": self.task.chat.template,
-            "tokenizer": {
-                "vocabulary": source_code.digest_json(sorted(self.task.tokenizer.get_vocab().items())),
-                "chat template": source_code.digest_json(
-                    self.task.chat.template == "auto" and self.task.tokenizer.chat_template
-                ),
-                "stop ids": sorted(self.task.stop_ids),
-            },
-            "task": self.task.describe(),
-            "machine": machine.describe(),
-            "layout": {
-                "parallel": self.plan.parallel,
-                "compute_dtype": str(self.plan.dtype).removeprefix("torch."),
-                "activation_checkpointing": self.plan.activation_checkpointing,
-                # On a CPU the default follows each batch's prompts.
-                "micro_batch_tokens": self.args.micro_batch_tokens if on_cpu else self.plan.micro_batch_tokens,
-            },
-            "flags": self.args.command_line,
-            "ranks": self.ranks.world_size,
-            "threads": torch.get_num_threads(),
-        }
-        path = Path(script).resolve() if script and Path(script).is_file() else None
-        return run_config.make(self.args, path, reward.files, facts)
+            self._folder.require_lock()
+            try:
+                curves.plot([run], run / "curves.png")
+            except SystemExit as error:
+                warn(f"--plot drew nothing ({error})")
+        say(progress.summary(run))
+        progress.suggest_check(run, self._step)

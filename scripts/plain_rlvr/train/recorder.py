@@ -157,9 +157,11 @@ def _digest(token_ids: Iterable[Tensor]) -> str:
 
 def write(run: RunFolder, step: int, record: dict[str, Any], keep: bool) -> None:
     """Add a step's digests to the log, and with `keep` write all of its record."""
+    if not run.is_writer:
+        return
     if keep:
         folder = record_path(run.path, step)
-        with atomic.explaining_write_errors(folder, run.require_lock):
+        with run.writing(folder):
             unfinished = atomic.begin(folder)
             (unfinished / "launch.json").write_text(str(run.launch_number))
             tensor_files.save_nested(record, unfinished / "record.json")

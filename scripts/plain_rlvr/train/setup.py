@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from plain_rlvr import settings
-from plain_rlvr.console import require, warn
+from plain_rlvr.console import warn
 from plain_rlvr.data import sources
 from plain_rlvr.distributed import devices, machine
 from plain_rlvr.distributed.metrics import Metrics
@@ -23,7 +23,7 @@ from plain_rlvr.rollout.engines import Engines
 from plain_rlvr.rollout.monitor import Monitor
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import atomic, resume, run_config, run_folder, saved_models
+from plain_rlvr.storage import resume, run_config, run_folder, saved_models
 from plain_rlvr.train import checkpoint, hub, planning
 from plain_rlvr.train.recorder import Recorder
 
@@ -120,17 +120,6 @@ class Setup:
 
     def _load_task(self, args: Args) -> Task:
         return Task(args, self.interrupted, launch=resume.last_launch(args) if args.data else None)
-
-    def _keep_models(self, run: Path, require_lock: Callable[[], None]) -> None:
-        """Link the models that other runs may delete into `run`, and read them from there. All ranks call this."""
-        kept = {}
-        for origin in self.origins.values():
-            if self.ranks.rank == 0 and "kept" in origin:
-                name, folder = origin["name"], run.resolve() / origin["kept"]
-                with atomic.explaining_write_errors(folder, require_lock):
-                    kept[name] = saved_models.keep(run, self.pinned[name])
-                require(kept[name] == str(folder), f"{name} was replaced while the run started; start again")
-        self.pinned.update(self.ranks.gather(kept)[0])
 
     def _restore(self, state: dict[str, Any]) -> None:
         """Take up a checkpoint's state. What the script has logged until now belongs to step 1, and is dropped."""
