@@ -69,7 +69,19 @@ class Args(LaunchArgs, PromptArgs, RewardArgs):
 
 @dataclass(kw_only=True)
 class Settings(common.Args):
+    """The settings of a run that only evaluates. It has no training data, so its steps' sizes are never read."""
+
     template_is_optional: bool  # a run's own evaluation sets are read as the run read them
+    data: str = ""
+    steps: int = 1
+    prompts_per_step: int = 1
+    group_size: int = 1
+    minibatch_size: int = 1
+    evaluation_flag = "--data"
+
+
+class FrozenSetup(common.Setup):
+    trains = False
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -86,7 +98,7 @@ _DEFAULTS: dict[str, Any] = {
     "eval_seed": None,
     "compute_dtype": "auto",
 }
-_OWN_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top_p"}
+_FLAG_NAMES = {"eval_data": "data", "eval_samples": "samples", "eval_top_p": "top_p"}
 
 
 def settings_of_run(args: Args) -> dict[str, Any]:
@@ -120,7 +132,7 @@ def sampling_settings(args: Args) -> common.Args:
         of_run["eval_seed"] = None
     settings = {}
     for name, default in _DEFAULTS.items():
-        given = getattr(args, _OWN_NAMES.get(name, name))
+        given = getattr(args, _FLAG_NAMES.get(name, name))
         settings[name] = of_run.get(name, default) if given is None or given is False else given
     common.require(settings["eval_data"], "name the problems with --data")
     if settings["max_turns"] is None:  # so that it does not count as given
@@ -131,12 +143,6 @@ def sampling_settings(args: Args) -> common.Args:
         out=str(args.out),
         eval_problems=args.problems,
         **{name: getattr(args, name) for name in vars(LaunchArgs())},
-        lora_rank=1,  # nothing is trained; this has the memory plan count the weights as frozen
-        data="",
-        steps=1,
-        prompts_per_step=1,
-        group_size=1,
-        minibatch_size=1,
         **settings,
     )
 
@@ -147,10 +153,7 @@ def main(args: common.Args) -> None:
         common.require(not (out / "results.json").exists(), f"{out} holds an evaluation; choose another --out")
         with atomic.explaining_write_errors(out):
             out.mkdir(parents=True, exist_ok=True)
-    try:
-        setup = common.Setup(args)
-    except SystemExit as error:  # here that flag has another name
-        raise SystemExit(str(error).replace("--eval-data", "--data")) from None
+    setup = FrozenSetup(args)
     setup.monitor.stops_evaluations = False
     sampler = common.Sampler(setup)
     common.load_policy(setup, None)
@@ -160,9 +163,10 @@ def main(args: common.Args) -> None:
     with sampler.awake():
         for name, groups in sampler.evaluation_sets():
             if writes:
-                lines = ({"set": name, "problem": i, **sampler.record(x)} for i, own in enumerate(groups) for x in own)
                 with atomic.explaining_write_errors(responses), responses.open("a" if results else "w") as file:
-                    file.writelines(json.dumps(line) + "\n" for line in lines)
+                    for problem, group in enumerate(groups):
+                        for response in group:
+                            print(json.dumps({"set": name, "problem": problem, **sampler.record(response)}), file=file)
             metrics = common.evaluation_metrics(groups)
             results[name] = {key: None if math.isnan(value) else value for key, value in metrics.items()}
             common.say(f"{name}: {progress.describe_evaluation(results[name])}")

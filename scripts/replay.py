@@ -35,13 +35,18 @@ _BORROWED = "Args require require_nonnegative say warn LossAgg Problem Response 
 
 
 def _stand_in(replay: Replay) -> ModuleType:
-    """What the script gets for `import common`. On the reference, it holds none of the numerical part of `common`."""
-    module, plain = ModuleType("common"), replay.reference
-    vars(module).update({name: getattr(common, name) for name in (_BORROWED.split() if plain else common.__all__)})
-    vars(module).update({name: getattr(plain, name) for name in (plain.__all__ if plain else ())})
-    run_class = type("Run", (ReplayRun,), {"replay": replay})
-    vars(module).update(Run=run_class, Sampler=RecordedSampler, launch=lambda main, args: main(args))
-    vars(module).update(parse_args=settings.parse_args)  # which takes no settings from the run's later launches
+    """Make what the script gets for `import common`. On the reference, it holds none of `common`'s numerical part."""
+    if replay.reference:
+        names = {name: getattr(common, name) for name in _BORROWED.split()}
+        names |= {name: getattr(replay.reference, name) for name in replay.reference.__all__}
+    else:
+        names = {name: getattr(common, name) for name in common.__all__}
+    names["Run"] = type("Run", (ReplayRun,), {"replay": replay})
+    names["Sampler"] = RecordedSampler
+    names["launch"] = lambda main, args: main(args)
+    names["parse_args"] = settings.parse_args  # which takes no settings from the run's later launches
+    module = ModuleType("common")
+    vars(module).update(names)
     return module
 
 
@@ -54,7 +59,8 @@ def _run_script(replay: Replay) -> None:
     if source_code.digest(script.read_bytes()) != config["source"][config["script"]]:
         warn(f"{script} has been edited since it ran")
     torch.set_num_threads(config["threads"])
-    argv, folder = [str(script), *run_config.flags_to_repeat(config)], run_config.find_path(run, config["cwd"])
+    argv = [str(script), *run_config.flags_to_repeat(config)]
+    folder = run_config.find_path(run, config["cwd"])
     with (
         contextlib.chdir(folder if os.path.isdir(folder) else "."),
         mock.patch.multiple(sys, argv=argv, path=[str(source), *sys.path], dont_write_bytecode=True),
@@ -76,25 +82,26 @@ def _run_script(replay: Replay) -> None:
 
 
 def _why_bits_may_differ(launches: list[dict[str, Any]]) -> str | None:
-    now, last, here = source_code.describe_project(), launches[-1], machine.describe()
-    on_gpus = [x for x in launches if here["gpu"] or x["machine"]["gpu"]]
-    reasons = {
-        "the run was made on another kind of CPU": any(x["machine"]["cpu"] != here["cpu"] for x in launches),
-        "a GPU needs --deterministic to repeat its bits": any(not x["settings"].get("deterministic") for x in on_gpus),
-        "the run had another GPU, driver or environment": any(x["machine"] != here for x in on_gpus),
-        "a replay lacks vLLM's batch-invariant kernels": on_gpus and os.getenv("VLLM_BATCH_INVARIANT") == "1",
-        "the steps before it had other ranks, threads or memory settings": any(
-            x[key] != last[key] for x in launches for key in ("ranks", "threads", "layout")
-        ),
-        "the project or a library has changed": any(
-            x[key] != now[key] for x in launches for key in ("project", "versions")
-        ),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    """Name the first reason why the steps of these launches need not repeat bit for bit on this machine."""
+    here, now = machine.describe(), source_code.describe_project()
+    on_gpus = [config for config in launches if here["gpu"] or config["machine"]["gpu"]]
+    if any(config["machine"]["cpu"] != here["cpu"] for config in launches):
+        return "the run was made on another kind of CPU"
+    if not all(config["settings"].get("deterministic") for config in on_gpus):
+        return "a GPU needs --deterministic to repeat its bits"
+    if any(config["machine"] != here for config in on_gpus):
+        return "the run had another GPU, driver or environment"
+    if on_gpus and os.getenv("VLLM_BATCH_INVARIANT") == "1":
+        return "a replay lacks vLLM's batch-invariant kernels"
+    if {"ranks", "threads", "layout"} & set(run_config.varying(launches)):
+        return "the steps before it had other ranks, threads or memory settings"
+    if {"project", "versions"} & set(run_config.varying([now, *launches])):
+        return "the project or a library has changed"
+    return None
 
 
 def _replay(replay: Replay) -> None:
-    """With the run's own machinery, on all of its ranks."""
+    """Replay with the run's machinery, and say whether the step agrees. Each of its ranks calls this."""
     _run_script(replay)
     step, unequal = replay.span.last, replay.unequal_steps
     if replay.saves:
@@ -118,7 +125,9 @@ def _replay_on_ranks(replay: Replay) -> None:
     require("WORLD_SIZE" not in os.environ, f"the step was made by {ranks} ranks; start as many")
     require(not gpus or ranks <= gpus, f"the step was made by {ranks} ranks, and {gpus} GPUs are visible")
     words = [__file__, str(replay.recorded.path), "--step", str(replay.span.last)]
-    if status := launch.run(ranks, words + ["--save-to", str(replay.scratch)] * replay.saves):
+    if replay.saves:
+        words += ["--save-to", str(replay.scratch)]
+    if status := launch.run(ranks, words):
         raise SystemExit(status)
 
 
@@ -138,9 +147,11 @@ def _check_against_reference(replay: Replay) -> None:
 def _report(replay: Replay, how: str) -> None:
     say("\n".join(map(str, replay.findings)))
     failed = [finding.stage for finding in replay.findings if finding.fails]
-    require(not failed, f"step {replay.span.last} disagrees, first in: {''.join(failed[:1])}")
+    if failed:
+        raise user_error(f"step {replay.span.last} disagrees, first in: {failed[0]}")
     unjudged = sum(finding.limit is None for finding in replay.findings)
-    say(f"Step {replay.span.last} agrees {how}." + f" {unjudged} of its stages could not be judged." * bool(unjudged))
+    caveat = f" {unjudged} of its stages could not be judged." if unjudged else ""
+    say(f"Step {replay.span.last} agrees {how}.{caveat}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import sys
+from unittest import mock
 
 import pytest
 import tyro
@@ -11,6 +12,7 @@ import tyro
 import evaluate
 import tiny
 from plain_rlvr.data import word_problems
+from plain_rlvr.model import memory_plan, memory_terms
 from plain_rlvr.verifiers import last_number
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -37,6 +39,16 @@ def test_evaluate_takes_the_runs_evaluation_seed_unless_a_seed_is_given(tmp_path
     tiny.train("grpo", tmp_path / "run", "--steps 1 --eval-every 1 --eval-seed 7")
     logged = [(row["response"], row["parts"]) for row in tiny.log(tmp_path / "run", "eval_samples")[3:]]
     assert logged == responses("a") != responses("b", seed=0) == responses("c", seed=7, eval_seed=0)
+
+
+def test_an_evaluation_plans_for_frozen_weights_and_names_its_own_flag(tmp_path):
+    with mock.patch.object(memory_plan, "make", side_effect=memory_plan.make) as make:
+        tiny.evaluate("model", tmp_path / "a", data=("test.jsonl",), max_new_tokens=4)
+    job = make.call_args.args[0]
+    terms = memory_terms.resident_terms(job, mock.Mock(parallel="ddp"))
+    assert terms == {"policy weights": 4 * job.policy.parameters, "policy gradients": 0, "policy optimizer": 0}
+    with pytest.raises(SystemExit, match="^error: --data missing--eval-data.jsonl"):
+        tiny.evaluate("model", tmp_path / "b", data=("missing--eval-data.jsonl",), max_new_tokens=4)
 
 
 def test_the_demos_answers_are_right_and_its_test_calculations_unseen():

@@ -128,7 +128,7 @@ def test_rollouts_go_with_checkpoints_and_a_resume_drops_later_ones(tmp_path, pr
     ],
 )
 def test_an_annotation_of_the_wrong_shape_is_refused(tmp_path, old, new, message):
-    tiny.tiny.edited_source("grpo", "grpo", (old, new))
+    tiny.edited("grpo", (old, new))
     with pytest.raises(SystemExit, match=message):
         tiny.train("edited", tmp_path)
 

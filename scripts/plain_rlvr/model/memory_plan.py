@@ -204,7 +204,7 @@ def _advice(job: Job) -> str:
     """Plan again with one kind of change at a time, and list the smallest of each kind that fits."""
     unset: dict[str, Any] = {name: None for name in _CHOICES if getattr(job, name) is not None}
     flags = ", ".join(map(flag, unset))
-    lora_ranks = [rank for rank in (32, 8) if not job.lora_rank or rank < job.lora_rank]
+    lora_ranks = [rank for rank in (32, 8) if job.trains_all_weights or rank < job.lora_rank]
     lengths = [2**power for power in range(17, 7, -1) if 2**power < job.max_new_tokens]
     kinds = [
         {f"{flags} left unset": replace(job, **unset)},
@@ -213,7 +213,7 @@ def _advice(job: Job) -> str:
         {f"--max-new-tokens {length}": replace(job, max_new_tokens=length) for length in lengths},
     ]
     fixes = [_first_fit(kind) for kind in kinds]
-    if not any(fixes[2:]) and not job.lora_rank:  # neither is enough alone, so try the two together
+    if not any(fixes[2:]) and job.trains_all_weights:  # neither is enough alone, so try the two together
         both = {f"--lora-rank 32 {text}": replace(shorter, lora_rank=32) for text, shorter in kinds[-1].items()}
         fixes.append(_first_fit(both))
     if not any(fixes):

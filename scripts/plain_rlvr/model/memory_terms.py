@@ -77,12 +77,17 @@ class Job:
     other_references: tuple[Shape, ...] = ()
     critic: Shape | None = None
     critic_ranks: int = 0  # the last N of `gpus` hold the critic and nothing else
+    trains: bool = True  # if not, the policy is frozen, as in an evaluation
     lora_rank: int = 0
     parallel: str | None = None  # "ddp" or "fsdp"
     tensor_parallel: int | None = None
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool | None = None
     offload: bool | None = None
+
+    @property
+    def trains_all_weights(self) -> bool:
+        return self.trains and not self.lora_rank
 
     @property
     def actor_ranks(self) -> int:
@@ -166,14 +171,14 @@ def sequence_cache_bytes(job: Job, shape: Shape, tensor_parallel: int) -> int:
 
 
 def _trainable(job: Job, shape: Shape) -> int:
-    return job.lora_rank * shape.adapter_per_rank if job.lora_rank else shape.parameters
+    return shape.parameters if job.trains_all_weights else job.lora_rank * shape.adapter_per_rank
 
 
 def _state_terms(job: Job, layout: Layout, shape: Shape, name: str, ranks: int) -> Terms:
     """The weights, gradients and AdamW state of a model that trains on `ranks` ranks."""
     shards = ranks if layout.parallel == "fsdp" else 1
     trainable = _trainable(job, shape)
-    frozen = shape.parameters if job.lora_rank else 0
+    frozen = 0 if job.trains_all_weights else shape.parameters
     frozen_bytes = job.compute_bytes if shape.stored_in_bf16 else 4  # LoRA's base is never rounded
     return {
         f"{name} weights": (4 * trainable + frozen_bytes * frozen) // shards,
@@ -194,7 +199,7 @@ def _unpacked_terms(job: Job, shape: Shape, layers: int) -> Terms:
 
 def _pass_terms(job: Job, layout: Layout, shape: Shape) -> Terms:
     """What exists only during one micro-batch's forward and backward pass."""
-    full_training = not job.lora_rank
+    full_training = job.trains_all_weights
     autocast = layout.parallel == "ddp" and full_training and job.compute_bytes < 4
 
     copies = job.compute_bytes * shape.parameters if autocast else 0

@@ -52,11 +52,10 @@ class Finding:
         line = f"{self.stage:30}{self.error:7.1e} {self.unit}"
         if self.limit is None:
             return f"not judged {line} (after a gradient that was only rounding)"
-        return (
-            f"{'':11}{line}"
-            if self.limit == math.inf
-            else f"{'DIFFERS' if self.fails else 'ok':11}{line} (limit {self.limit:g})"
-        )
+        if self.limit == math.inf:
+            return f"{'':11}{line}"
+        verdict = "DIFFERS" if self.fails else "ok"
+        return f"{verdict:11}{line} (limit {self.limit:g})"
 
 
 def starting_weights(recorded: dict[str, Any], found: dict[str, Any]) -> Iterator[Finding]:
@@ -69,14 +68,14 @@ def starting_weights(recorded: dict[str, Any], found: dict[str, Any]) -> Iterato
 def stages(
     recorded: dict[str, Any], found: dict[str, Any], limits: Limits, usual_norm: Callable[[str], float]
 ) -> Iterator[Finding]:
-    """The annotations, and then each model's gradients and its change."""
+    """Compare the annotations, and then each model's gradients and the change in its weights."""
     if recorded["batch"] != found["batch"]:
         yield Finding("responses in the batch", 1, 0, "differ")
     for name in recorded["annotations"] | found["annotations"]:
         theirs, ours = recorded["annotations"].get(name), found["annotations"].get(name)
         if theirs is not None and ours is not None and theirs.dtype == torch.bool and theirs.shape == ours.shape:
-            flipped = int((theirs != ours).sum())  # one token may always lie on a boundary
-            yield Finding(name, flipped / max(1, len(ours)), max(limits.flipped, 1 / max(1, len(ours))), "differ")
+            flipped, count = int((theirs != ours).sum()), max(1, len(ours))
+            yield Finding(name, flipped / count, max(limits.flipped, 1 / count), "differ")  # one may lie on a boundary
         else:
             yield Finding(name, _relative_error(theirs, ours), limits.annotation)
     for model in sorted({name.partition("/")[0] for name in recorded["probes"] | found["probes"]}):
@@ -86,29 +85,33 @@ def stages(
 def _updates(
     model: str, recorded: dict[str, Tensor], found: dict[str, Tensor], limits: Limits, usual_norm: float
 ) -> Iterator[Finding]:
-    norms = [probes.get(f"{model}/norms", torch.zeros(0)).tolist() for probes in (recorded, found)]
-    if len(norms[0]) != len(norms[1]):
-        yield Finding(f"{model}'s number of updates", len(norms[1]), -1, f"against {len(norms[0])} recorded")
+    their_norms = recorded.get(f"{model}/norms", torch.zeros(0)).tolist()
+    our_norms = found.get(f"{model}/norms", torch.zeros(0)).tolist()
+    count = len(their_norms)
+    if count != len(our_norms):
+        yield Finding(f"{model}'s number of updates", len(our_norms), -1, f"against {count} recorded")
         return
     can_judge = True
+    later_limit = limits.later_gradients if count == 2 else math.inf  # several are judged together, below
 
     def error(updates: slice) -> float:
         names = f"{model}/gradients", f"{model}/norms"
         relative = max(_relative_error(recorded[name][updates], found[name][updates]) for name in names)
-        size = max(*norms[0][updates], *norms[1][updates])
-        return relative * size / (_SMALL_GRADIENT * usual_norm) if size < _SMALL_GRADIENT * usual_norm else relative
+        size = max(*their_norms[updates], *our_norms[updates])
+        small = _SMALL_GRADIENT * usual_norm
+        return relative * size / small if size < small else relative
 
-    for update, (theirs, ours) in enumerate(zip(*norms, strict=True)):
+    for update, (theirs, ours) in enumerate(zip(their_norms, our_norms, strict=True)):
         stage = f"{model} gradient {update + 1}"
-        limit = limits.first_gradient if update == 0 else limits.later_gradients if len(norms[0]) == 2 else math.inf
-        if ours < _NO_GRADIENT and not any(norms[1][:update]):
+        limit = limits.first_gradient if update == 0 else later_limit
+        if ours < _NO_GRADIENT and not any(our_norms[:update]):
             # What the run computed can only be rounding, and the optimizer may have magnified that to a full step.
             yield Finding(stage, theirs, limits.first_gradient if can_judge else None, "is its norm, for 0")
             can_judge &= theirs == ours
         else:
             yield Finding(stage, error(slice(update, update + 1)), limit if can_judge else None)
-    if len(norms[0]) > 2:
-        stage = f"{model} gradients 2 to {len(norms[0])}"
+    if count > 2:
+        stage = f"{model} gradients 2 to {count}"
         yield Finding(stage, error(slice(1, None)), limits.later_gradients if can_judge else None)
     if all(f"{model}/after" in probes for probes in (recorded, found)):
         was, now = (probes[f"{model}/after"] - probes[f"{model}/before"] for probes in (recorded, found))
@@ -116,7 +119,7 @@ def _updates(
 
 
 def _relative_error(theirs: Tensor | None, ours: Tensor | None, order: int = 2) -> float:
-    """‖theirs − ours‖ over the larger of their norms. Numbers that are not finite must be so in both."""
+    """Return ‖theirs − ours‖ over the larger of their norms. Numbers that are not finite must be so in both."""
     if theirs is None or ours is None or theirs.shape != ours.shape or not theirs.isfinite().equal(ours.isfinite()):
         return math.inf
     theirs, ours = (x[x.isfinite()].double() for x in (theirs, ours))

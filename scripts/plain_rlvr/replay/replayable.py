@@ -12,12 +12,12 @@ from plain_rlvr.storage import atomic, run_config, run_folder, tensor_files
 
 @dataclass(frozen=True)
 class Span:
-    """The steps after `start`, up to and with `last`."""
+    """The steps from `start` + 1 to `last`."""
 
     start: int
     last: int
     checkpoint: Path | None
-    """That of `start`, or None for the initial model."""
+    """The checkpoint of `start`, or None for the initial model."""
     launches: list[dict[str, Any]]
     """The launch that made each step, as config.json has it."""
 
@@ -27,8 +27,7 @@ class RecordedRun:
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        config = run_config.read_config(self.path)
-        self._launches = [*config.get("earlier", []), config]
+        self._launches = run_config.launches(run_config.read_config(self.path))
         self._find_damage = functools.cache(atomic.find_damage)
         self.digests = {row["step"]: row for row in run_folder.read_log(self.path / "digests.jsonl")}
         require(
@@ -41,25 +40,28 @@ class RecordedRun:
         return tensor_files.load_nested(run_folder.record_path(self.path, step) / "record.json")
 
     def usual_norm(self, model: str) -> float:
-        """The median over the run's steps of a model's gradient norm, or 0 if none is logged."""
+        """Return the median over the run's steps of a model's gradient norm, or 0 if none is logged."""
         norms = [row.get(f"{model}/grad_norm") for row in run_folder.read_log(self.path / "metrics.jsonl")]
-        return statistics.median(list(filter(None, norms)) or [0.0])
+        return statistics.median([norm for norm in norms if norm] or [0.0])
 
     def span(self, step: int) -> Span:
-        """How to reach a step, or else an error that names the steps that can be reached."""
+        """Find the steps that lead from a checkpoint to `step`. If there are none, refuse."""
         found = self._span(step)
         return found if isinstance(found, Span) else self.refuse(step, found)
 
     def refuse(self, step: int, reason: str, from_checkpoints: bool = False) -> NoReturn:
-        spans = [span for span in map(self._span, self.digests) if isinstance(span, Span)]
-        steps = [span.last for span in spans if not from_checkpoints or span.last == span.start + 1]
+        """Name the steps that can be replayed instead. With `from_checkpoints`, only those that follow one directly."""
+        steps = []
+        for span in map(self._span, self.digests):
+            if isinstance(span, Span) and (span.last == span.start + 1 or not from_checkpoints):
+                steps.append(span.last)
         raise user_error(f"step {step} cannot be replayed: {reason}. The steps that can be: {_ranges(steps)}")
 
     def _span(self, step: int) -> Span | str:
+        """Return the span that ends in `step`, or the reason why there is none."""
         if step not in self.digests:
             return f"the run has recorded only steps {_ranges(list(self.digests))}"
-        checkpoints = {n: run_folder.checkpoint_path(self.path, n) for n in run_folder.saved_steps(self.path)}
-        start = next((n for n in reversed(checkpoints) if n < step and not self._find_damage(checkpoints[n])), 0)
+        start = self._intact_checkpoint_before(step)
         launches: list[dict[str, Any]] = []
         for needed in range(step, start, -1):
             folder = run_folder.record_path(self.path, needed)
@@ -75,10 +77,18 @@ class RecordedRun:
                 return f"step {needed}, which leads up to it, was made with other settings or source"
         if not launches[-1]["script"]:
             return "its script was not run from a file"
-        return Span(start, step, checkpoints[start] if start else None, launches)
+        checkpoint = run_folder.checkpoint_path(self.path, start) if start else None
+        return Span(start, step, checkpoint, launches)
+
+    def _intact_checkpoint_before(self, step: int) -> int:
+        for saved in reversed(run_folder.saved_steps(self.path)):
+            if saved < step and not self._find_damage(run_folder.checkpoint_path(self.path, saved)):
+                return saved
+        return 0
 
 
 def _ranges(steps: list[int]) -> str:
-    """Sorted numbers as "1 to 3, 7"."""
-    firsts, lasts = ([step for step in steps if step + side not in steps] for side in (-1, 1))
+    """Write sorted numbers as "1 to 3, 7"."""
+    firsts = [step for step in steps if step - 1 not in steps]
+    lasts = [step for step in steps if step + 1 not in steps]
     return ", ".join(f"{a} to {b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)) or "none"

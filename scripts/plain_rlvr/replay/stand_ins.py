@@ -1,6 +1,7 @@
 """What stands in for `common.Run` and `common.Sampler` while a script trains recorded steps again."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.distributed import devices
-from plain_rlvr.model import model_files
 from plain_rlvr.replay import comparison
 from plain_rlvr.replay.comparison import Finding
 from plain_rlvr.replay.replayable import RecordedRun, Span
@@ -30,6 +30,22 @@ from plain_rlvr.train import checkpoint
 from plain_rlvr.train.setup import Setup
 
 _COPIES_OF_LOGITS = 6  # that the reference's forward and backward pass hold at once
+_NO_SAMPLING: dict[str, Any] = {
+    "engine": "torch",
+    "vllm_args": "",
+    "tensor_parallel": None,
+    "offload": False,
+    "eval_every": 0,
+    "keep_best": False,
+    "skip_checks": True,
+}
+_PLAIN_LAYOUT = {
+    "nproc": 1,
+    "parallel": "ddp",
+    "compute_dtype": "float32",
+    "activation_checkpointing": False,
+    "micro_batch_tokens": 1,
+}
 
 
 @dataclass
@@ -45,7 +61,7 @@ class Replay:
     """Write a checkpoint of the last step to `scratch`."""
     findings: list[Finding] = field(default_factory=list)
     unequal_steps: list[int] = field(default_factory=list)
-    """Those after which the weights' digest is not the recorded one."""
+    """The steps after which the weights' digest is not the recorded one."""
 
 
 class Finished(BaseException):
@@ -53,7 +69,7 @@ class Finished(BaseException):
 
 
 class ReplayRun(Setup):
-    """Has no folder, engine or reward. It records each step again, and compares that with the run's record."""
+    """A run with no folder, engine or reward. It records each step again, and compares that with the run's record."""
 
     replay: Replay
 
@@ -66,17 +82,19 @@ class ReplayRun(Setup):
         moving_reference: bool = False,
     ) -> None:
         self._launch = self.replay.span.launches[-1]
-        own, critic_ranks = copy.copy(args), 0 if self.replay.reference else critic_ranks
-        vars(own).update(self._machine_settings(), eval_every=0, keep_best=False, out=str(self.replay.recorded.path))
-        super().__init__(own, reference, critic, critic_ranks, moving_reference)
-        # The script keeps the settings that it ran with, but whatever it writes itself must not reach the run.
-        args.max_prompt_tokens, args.out = own.max_prompt_tokens, str(self.replay.scratch)
-        self.args, self.monitor.has_steps = args, True
+        if self.replay.reference:
+            critic_ranks = 0
+        super().__init__(self._settings_for_the_machinery(args), reference, critic, critic_ranks, moving_reference)
+        # The script sees the settings that it ran with, but whatever it writes itself must not reach the run.
+        args.max_prompt_tokens, args.out = self.args.max_prompt_tokens, str(self.replay.scratch)
+        self.args = args
+        self.monitor.has_steps = True
         require(
             self.task.train and self.task.train.fingerprint == self._launch["contents"]["--data"],
             f"--data {args.data} no longer gives the run's problems; restore it, or see CHANGELOG.md",
         )
-        self._step, self._record = self.replay.span.start, self.replay.recorded.read(self.replay.span.start + 1)
+        self._step = self.replay.span.start
+        self._record = self.replay.recorded.read(self._step + 1)
         self._calls = list(self._record["calls"]["before the run"])
         self._logprob_gaps: list[Tensor] = []
         if self.replay.reference:
@@ -92,7 +110,9 @@ class ReplayRun(Setup):
         self.recorder.begin_run()
         with register_optimizer_step_pre_hook(self.recorder.before_update):
             while True:  # until `end_step` ends the script
-                step, self._calls, self._logprob_gaps = self._step + 1, list(self._record["calls"]["in the step"]), []
+                step = self._step + 1
+                self._calls = list(self._record["calls"]["in the step"])
+                self._logprob_gaps = []
                 self.recorder.begin_step()
                 yield step
                 require(self._step == step, f"the script did not end step {step}")
@@ -100,7 +120,7 @@ class ReplayRun(Setup):
     def end_step(self, sampler: Any, batch: Any) -> None:
         replay, recorded = self.replay, self._record
         self._step += 1
-        require(not self._calls, f"step {self._step} disagrees: the script left out {_describe(self._calls[:1])}")
+        require(not self._calls, f"step {self._step} disagrees: the script left out {self._describe_next_call()}")
         found = self.recorder.end_step(batch)
         self.monitor.end_step(batch.responses)
         self.metrics.collect(self.ranks)
@@ -114,8 +134,9 @@ class ReplayRun(Setup):
             self._calls = list(self._record["calls"]["before the step"])
             return
         limits = comparison.LIMITS[self._launch["layout"]["compute_dtype"]]
-        if len(gaps := torch.cat([torch.zeros(0), *self._logprob_gaps])):
-            replay.findings.append(Finding("sampler's log-probs", float(gaps.mean()), limits.logprobs, "per token"))
+        if self._logprob_gaps:
+            gap = float(torch.cat(self._logprob_gaps).mean())
+            replay.findings.append(Finding("sampler's log-probs", gap, limits.logprobs, "per token"))
         replay.findings += comparison.stages(recorded, found, limits, replay.recorded.usual_norm)
         if replay.saves:
             files = {"progress": {"state": tensor_files.snapshot(self.state)}}
@@ -129,37 +150,48 @@ class ReplayRun(Setup):
         """There is nothing to close."""
 
     def next_call(self, name: str, arguments: Any = None, **more: Any) -> dict[str, Any]:
-        """The record of the sampler call that the script is making."""
+        """Return the record of the sampler call that the script is making, which must be the run's next call."""
         made = {"name": name, "arguments": arguments, **more}
         require(
             self._calls and made.items() <= self._calls[0].items(),
-            f"step {self._step + 1} disagrees: the script calls {_describe([made])}, where the run called "
-            f"{_describe(self._calls[:1]) or 'nothing more'}",
+            f"step {self._step + 1} disagrees: the script calls {_describe(made)}, where the run called "
+            f"{self._describe_next_call()}",
         )
         return self._calls.pop(0)
 
     def check_logprobs(self, groups: list[Group]) -> None:
         """Hold the sampler to the plain model, on the tokens that the present weights drew."""
-        if reference := self.replay.reference:
-            for response in (x for group in groups for x in group if x.on_policy and x.stale_tokens < len(x.ids)):
+        reference = self.replay.reference
+        for response in itertools.chain(*groups):
+            if reference and response.on_policy and response.stale_tokens < len(response.ids):
                 logprobs = reference.predict(self.models["policy"], reference.Batch([[response]]))
                 self._logprob_gaps.append((logprobs - response.sampler_logprobs)[response.stale_tokens :].abs())
+
+    def _describe_next_call(self) -> str:
+        return _describe(self._calls[0]) if self._calls else "nothing more"
 
     def _load_task(self, args: Args) -> Task:
         return Task(args, launch=self._launch, replays=True)
 
-    def _machine_settings(self) -> dict[str, Any]:
-        settings = {"engine": "torch", "vllm_args": "", "tensor_parallel": None, "offload": False, "skip_checks": True}
+    def _settings_for_the_machinery(self, args: Args) -> Args:
+        """Copy the script's settings, with no sampling or evaluation, and the run's layout or the reference's."""
+        changes = _NO_SAMPLING | {"out": str(self.replay.recorded.path)}  # where the base models are pinned
         if self.replay.reference:
-            plain = {"nproc": 1, "parallel": "ddp", "compute_dtype": "float32", "activation_checkpointing": False}
-            return settings | plain | {"micro_batch_tokens": 1}
-        return settings | self._launch["layout"] | {"nproc": self._launch["ranks"]}
+            changes |= _PLAIN_LAYOUT
+        else:
+            changes |= self._launch["layout"] | {"nproc": self._launch["ranks"]}
+        settings = copy.copy(args)
+        vars(settings).update(changes)
+        return settings
 
     def _require_memory(self) -> None:
-        groups = [group for call in self._record["calls"]["in the step"] for group in call["groups"]]
-        responses = [x for group in groups for x in from_plain(group, Problem("", None, {}), self.args.max_new_tokens)]
-        lengths = [len(x.prompt_ids) + x.length_with_replies for x in responses]
-        logits = max(lengths, default=0) * model_files.locate(self.args.model).config().vocab_size
+        """Refuse a step whose longest response would not fit into the reference's one device."""
+        longest = 0
+        for call in self._record["calls"]["in the step"]:
+            for group in call["groups"]:
+                for response in from_plain(group, Problem("", None, {}), self.args.max_new_tokens):
+                    longest = max(longest, len(response.prompt_ids) + response.length_with_replies)
+        logits = longest * self.task.vocab_size
         needed = self.plan.training_bytes + 4 * _COPIES_OF_LOGITS * logits
         free = devices.free_bytes() or psutil.virtual_memory().available
         require(
@@ -188,8 +220,10 @@ class RecordedSampler:
     ) -> list[Group]:
         chosen = options.of_call(self._run.args, self._run.task, prompts, prefixes, **settings)
         call = self._run.next_call("rollout", monitor.describe_prompts(prompts), settings=chosen.describe())
-        problems = prompts if isinstance(prompts, Sequence) else [self.problems[x["problem"]] for x in call["groups"]]
-        groups = self._groups(call, problems)
+        if isinstance(prompts, Sequence):
+            groups = self._groups(call, prompts)
+        else:
+            groups = self._groups(call, [self.problems[group["problem"]] for group in call["groups"]])
         self._run.state.update(call["counters"])
         self._run.monitor.add(prompts, chosen, groups, log)
         self._run.check_logprobs(groups)
@@ -205,7 +239,8 @@ class RecordedSampler:
     def evaluation_sets(self) -> Iterator[tuple[str, list[Group]]]:
         for name in self._run.replay.span.launches[-1]["task"]["evaluation_sets"]:
             call = self._run.next_call("evaluation_sets", name)
-            groups = self._groups(call, [Problem(**x, chat=self._run.task.chat) for x in call["problems"]])
+            problems = [Problem(**fields, chat=self._run.task.chat) for fields in call["problems"]]
+            groups = self._groups(call, problems)
             self._run.monitor.add_evaluation(name, groups)
             yield name, groups
 
@@ -217,9 +252,7 @@ class RecordedSampler:
         return [from_plain(group, problem, limit) for group, problem in zip(call["groups"], problems, strict=True)]
 
 
-def _describe(calls: list[dict[str, Any]]) -> str:
-    return "".join(
-        f"sampler.{x['name']}({'' if x['arguments'] is None else x['arguments']})"[:200]
-        + (f" with {x['settings']}" if "settings" in x else "")
-        for x in calls
-    )
+def _describe(call: dict[str, Any]) -> str:
+    arguments = "" if call["arguments"] is None else call["arguments"]
+    text = f"sampler.{call['name']}({arguments})"[:200]
+    return f"{text} with {call['settings']}" if "settings" in call else text

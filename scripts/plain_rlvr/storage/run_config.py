@@ -42,17 +42,24 @@ def require_no_secret(args: Any) -> None:
 
 
 def make(args: Any, script: Path | None, reward: source_code.Files, facts: dict[str, Any]) -> Launch:
-    """`reward` begins with the reward file, unless that is built in. `facts` go into config.json as they are."""
+    """Describe a launch. `reward` begins with the reward file, unless that is built in. `facts` are stored as given."""
     originals = source_code.with_imports(script) if script else {}
     collides = any(name in originals and originals[name][1] != text for name, (_, text) in reward.items())
     reward_files = {f"reward/{name}" if collides else name: file for name, file in reward.items()}
-    originals |= reward_files
-    files = {name: text for name, (_, text) in originals.items()}
-    modes = {name: path.stat().st_mode & 0o777 if path.exists() else 0o600 for name, (path, _) in originals.items()}
-    config = {"format_version": FORMAT_VERSION, "settings": vars(args), **facts}
-    config |= {"command": shlex.join(["python", *sys.orig_argv[1:]]), "cwd": os.getcwd()}
-    config |= {"script": script and script.name, "reward_file": next(iter(reward_files), None)}
-    config |= {"source": {name: source_code.digest(text) for name, text in files.items()}}
+    files, modes = {}, {}
+    for name, (path, text) in (originals | reward_files).items():
+        files[name] = text
+        modes[name] = path.stat().st_mode & 0o777 if path.exists() else 0o600
+    config = {
+        "format_version": FORMAT_VERSION,
+        "settings": vars(args),
+        **facts,
+        "command": shlex.join(["python", *sys.orig_argv[1:]]),
+        "cwd": os.getcwd(),
+        "script": script and script.name,
+        "reward_file": next(iter(reward_files), None),
+        "source": {name: source_code.digest(text) for name, text in files.items()},
+    }
     if edits := source_code.uncommitted_edits():
         files[_EDITS] = edits
     config["source_version"] = source_code.digest(repr(sorted(files.items())).encode())
@@ -80,12 +87,15 @@ def changes(old: dict[str, Any], new: dict[str, Any], args: Any) -> list[str]:
     if edited := _differing_if_recorded(old, new, "project") + _differing_if_recorded(old, new, "versions"):
         warn(f"the project or a library has changed since the last launch, in {', '.join(edited)}; see config.json")
     found = _changed_settings(old, new, args) + _changed_task(old, new)
-    found += [f"the tokenizer differs in its {name}" for name in _differing_if_recorded(old, new, "tokenizer")]
-    before, now = (_comparable_source(config) for config in (old if "source" in old else new, new))
-    return found + [f"{new['reward_file'] if name == '' else name} has changed" for name in differing(before, now)]
+    for name in _differing_if_recorded(old, new, "tokenizer"):
+        found.append(f"the tokenizer differs in its {name}")
+    for name in _edited_files(old, new):
+        found.append(f"{name or new['reward_file']} has changed")
+    return found
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any], args: Any) -> list[str]:
+    """Compare the flags that flag_table.py calls fixed. A model with a known identity is compared by that."""
     found, by_content = [], []
     for role, setting in {"policy": "model", "critic": "critic_model"}.items():
         before, now = (config.get("origins", {}).get(role, {}) for config in (old, new))
@@ -105,9 +115,12 @@ def _changed_settings(old: dict[str, Any], new: dict[str, Any], args: Any) -> li
 
 def _changed_task(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Compare the training problems, the reward and each evaluation set that the run has had under that name."""
-    names = [name for name in differing(old["contents"], new["contents"]) if old["contents"].get(name, "") is not None]
     hint = " (it has changed, or this release reads it otherwise)"
-    found = [f"{name} differs{hint * (name == '--data')}" for name in names]
+    names = differing(old["contents"], new["contents"])
+    found = []
+    for name in names:
+        if old["contents"].get(name, "") is not None:  # None is a reference model that could not be identified
+            found.append(f"{name} differs{hint}" if name == "--data" else f"{name} differs")
     before, now = old.get("task", {}), new["task"]
     if "--data" not in names and before.get("left_out", []) != now["left_out"]:
         found.append(f"{len(now['left_out'])} training problems are left out, not {len(before.get('left_out', []))}")
@@ -116,8 +129,10 @@ def _changed_task(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     sets: dict[str, str] = {}
     for launch in launches(old):
         sets |= launch.get("task", {}).get("eval_contents", {})
-    edited = [name for name, digest in now["eval_contents"].items() if sets.get(name, digest) != digest]
-    return found + [f"--eval-data differs in {name}{hint}" for name in edited]
+    for name, digest in now["eval_contents"].items():
+        if sets.get(name, digest) != digest:
+            found.append(f"--eval-data differs in {name}{hint}")
+    return found
 
 
 def _training_conditions(config: dict[str, Any]) -> dict[str, Any]:
@@ -134,12 +149,16 @@ def trains_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def variant(config: dict[str, Any]) -> dict[str, Any]:
-    """What the seeds of one variant share: settings by their flags, and hashes of data, reward, models and source."""
+    """Collect what the seeds of one variant share: flags, and hashes of data, reward, models and source."""
     traits = {name if name == "the script" else f"{name} hash": value for name, value in config["contents"].items()}
     traits |= {flag(name): value for name, value in _settings(config) if flag_table.row(name).makes_variant}
     for role, origin in config.get("origins", {}).items():
-        traits |= {f"{role} hash": origin["identity"]} if origin["identity"] else {role: origin["path"]}
-        traits |= {f"{role} commit": origin["commit"]} if "commit" in origin else {}
+        if origin["identity"]:
+            traits[f"{role} hash"] = origin["identity"]
+        else:
+            traits[role] = origin["path"]
+        if "commit" in origin:
+            traits[f"{role} commit"] = origin["commit"]
     if sets := config.get("task", {}).get("eval_contents"):  # a resume may have found them under other paths
         traits["--eval-data"] = sets
     traits["changed on a resume:"] = varying(map(_training_conditions, launches(config))) or "nothing"
@@ -155,9 +174,12 @@ def _evaluation_conditions(config: dict[str, Any]) -> dict[str, Any]:
             conditions[flag(name)] = value
     conditions["--response-template"] = config["contents"].get("--response-template")
     task = config.get("task", {})  # the first two releases recorded none
-    conditions |= {f"the prompts or answers of {name}": x for name, x in task.get("eval_contents", {}).items()}
-    conditions |= {"the reward's modules": task["digest"]} if "digest" in task else {}
-    conditions |= {CODE_SECONDS: task["code_seconds"]} if task.get("code_seconds") else {}
+    for name, fingerprint in task.get("eval_contents", {}).items():
+        conditions[f"the prompts or answers of {name}"] = fingerprint
+    if "digest" in task:
+        conditions["the reward's modules"] = task["digest"]
+    if task.get("code_seconds"):
+        conditions[CODE_SECONDS] = task["code_seconds"]
     if "project" in config and not config.get("reward_file"):
         conditions["the built-in verifiers"] = [x for name, x in config["project"].items() if "/verifiers/" in name]
     return conditions
@@ -169,7 +191,7 @@ def unlike_evaluations(configs: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def _settings(config: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    """A shared flag that is newer than the run had its default."""
+    """List a launch's settings. A shared flag that is newer than the launch had its default."""
     defaults = {x.name: x.default for x in dataclasses.fields(Args) if x.default is not dataclasses.MISSING}
     return (defaults | config["settings"]).items()
 
@@ -188,9 +210,9 @@ def _differing_if_recorded(old: dict[str, Any], new: dict[str, Any], key: str) -
 
 
 def way_back(run: Path, old: dict[str, Any], new: dict[str, Any]) -> str:
-    """What to resume with so that the run stays the same: its settings, and the copies of files that have changed."""
+    """Say what to resume with so that the run stays the same: its settings, and its copies of any edited files."""
     needs, source = ["the recorded settings"], run / "source"
-    edited = differing(_comparable_source(old), _comparable_source(new)) if "source" in old else []
+    edited = _edited_files(old, new)
     if old.get("script") and set(edited) - {""}:
         needs.append(f"the script's copy (python {shlex.quote(str(source / old['script']))})")
     if old.get("reward_file") and set(edited) - {old["script"], new["script"]}:
@@ -203,7 +225,7 @@ def _copy_of_reward(run: Path, config: dict[str, Any]) -> str:
 
 
 def find_path(run: Path, name: str) -> str:
-    """A path that a run recorded: where it was then, or where it is if it has moved with the run. Else `name`."""
+    """Find a path that a run recorded: where it was then, or where it has moved with the run. Else return `name`."""
     config = read_config(run)
     for launch in filter(lambda launch: "cwd" in launch, reversed(launches(config))):
         then = Path(launch["cwd"], os.path.expanduser(name))
@@ -220,8 +242,12 @@ def evaluation_sources(run: Path, config: dict[str, Any]) -> tuple[str, ...]:
     return tuple(find_path(run, path) + colon + split for path, colon, split in parts)
 
 
+def _edited_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return differing(_comparable_source(old), _comparable_source(new)) if "source" in old else []
+
+
 def _comparable_source(config: dict[str, Any]) -> dict[str, str]:
-    """The reward file may be renamed."""
+    """Map the user's files to their hashes. The reward file goes by the name "", so that it may be renamed."""
     return {"" if name == config.get("reward_file") else name: digest for name, digest in config["source"].items()}
 
 
@@ -255,21 +281,20 @@ def _write_copy(path: Path, text: bytes, mode: int) -> None:
 
 
 def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
-    """The run's --reward, or its copy in source/ if the file or a module of it has since changed or gone."""
+    """Return the run's --reward, or its copy in source/ if the file or a module of it has since changed or gone."""
     name, suffix, function = config["settings"]["reward"].rpartition(".py")
     if not suffix:
         return function  # a built-in reward's name
     path = Path(find_path(run, name + suffix))
-    digests = (
-        [source_code.digest(text) for _, text in source_code.with_imports(path).values()] if path.is_file() else [""]
-    )
-    if config.get("reward_file") and not set(digests) <= set(config["source"].values()):
+    files = source_code.with_imports(path) if path.is_file() else {}
+    digests = {source_code.digest(text) for _, text in files.values()}
+    if config.get("reward_file") and not (files and digests <= set(config["source"].values())):
         path = run / "source" / config["reward_file"]
     return f"{path}{function}"
 
 
 def flags_to_repeat(config: dict[str, Any], run: Path | None = None) -> list[str]:
-    """A launch's flags, with each model named by the step or Hub commit that it had, or by its copy in `run`."""
+    """List a launch's flags, with each model named by the step or Hub commit that it had, or its copy in `run`."""
     words = list(config["flags"] or ())
     if words and config["settings"].get("template_date"):
         words += ["--template-date", config["settings"]["template_date"]]
@@ -283,7 +308,7 @@ def flags_to_repeat(config: dict[str, Any], run: Path | None = None) -> list[str
 
 
 def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
-    """A shell command that runs the recorded copy with the recorded flags, into a new folder."""
+    """Write a shell command that runs the recorded copy with the recorded flags, into a new folder."""
     if not config.get("script") or config["flags"] is None:
         return _printable_command(config["command"])
     source = run.resolve() / "source"
@@ -309,5 +334,5 @@ def _printable_command(command: str) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    """A value as it reads back from a JSON file, where a tuple has become a list and a path text."""
+    """Return a value as it reads back from a JSON file, where a tuple has become a list and a path text."""
     return json.loads(json.dumps(value, default=str))

@@ -13,9 +13,12 @@ from plain_rlvr.model import model_files
 
 @contextmanager
 def rows_from_first_rank(ranks: Ranks, flags: dict[str, str]) -> Iterator[None]:
-    """A function may give other rows each time, so only one rank calls it. `flags` has the flag of each source."""
-    names = filter(sources.is_function, flags) if ranks.rank == 0 else ()
-    functions.shared = ranks.gather({name: functions.json_lines(Source(name, flags[name])) for name in names})[0]
+    """Call each row function on rank 0 alone, as it may give other rows each time. `flags` has each source's flag."""
+    rows = {}
+    for name, flag in flags.items():
+        if ranks.rank == 0 and sources.is_function(name):
+            rows[name] = functions.json_lines(Source(name, flag))
+    functions.shared = ranks.gather(rows)[0]
     try:
         yield
     finally:
@@ -25,20 +28,31 @@ def rows_from_first_rank(ranks: Ranks, flags: dict[str, str]) -> Iterator[None]:
 def pin_commits(ranks: Ranks, models: dict[str, str]) -> dict[str, str]:
     """Replace each Hub id among the values by `ID@COMMIT`. Rank 0 asks the Hub, so that all ranks read one commit."""
     commits = {}
-    for name, model in models.items() if ranks.rank == 0 else ():
-        files = model_files.locate(model)
-        if not (files.updates or files.options["revision"] or Path(files.folder).exists()):
-            with suppress(OSError, ValueError, TypeError):  # reading its config will say what is wrong
-                commits[name] = f"{files.base}@{files.local_folder().name}"
+    for name, model in models.items():
+        if ranks.rank == 0 and (commit := _with_commit(model)):
+            commits[name] = commit
     return models | ranks.gather(commits)[0]
+
+
+def _with_commit(model: str) -> str | None:
+    files = model_files.locate(model)
+    if not (files.updates or files.options["revision"] or Path(files.folder).exists()):
+        with suppress(OSError, ValueError, TypeError):  # reading its config will say what is wrong
+            return f"{files.base}@{files.local_folder().name}"
+    return None
 
 
 @contextmanager
 def one_rank_first(ranks: Ranks, models: list[str], data: list[str]) -> Iterator[None]:
-    """Each node's first rank runs the block and downloads the weights. Then the others run it, from local files."""
-    # The critic's record is kept. It asks the least of the files, and each model is checked again when it loads.
-    located = [model_files.locate(name, role) for name in models for role in ("policy", "critic")]
-    remote = {files.base: files for files in located if not Path(files.base).expanduser().is_dir()}
+    """Run the block on each node's first rank, which downloads the weights, and then on the others, offline."""
+    remote = {}
+    for name in models:
+        # For each base model the critic's entry wins, because it does not require an LM head. Each model is checked
+        # again when it loads.
+        for role in ("policy", "critic"):
+            files = model_files.locate(name, role)
+            if not Path(files.base).expanduser().is_dir():
+                remote[files.base] = files
     if ranks.world_size == 1 or not (remote or any(map(sources.is_on_hub, data))):
         yield
         return
@@ -59,6 +73,6 @@ def one_rank_first(ranks: Ranks, models: list[str], data: list[str]) -> Iterator
 
 
 def _download(files: model_files.ModelFiles) -> str:
-    """The folder in the Hub's cache that holds a model's files."""
+    """Download a model, and return its folder in the Hub's cache."""
     model_files.map_weights(files)
     return str(files.local_folder())

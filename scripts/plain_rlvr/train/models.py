@@ -9,15 +9,16 @@ from plain_rlvr.train.setup import Setup
 
 
 def load_policy(setup: Setup, make_optimizer: MakeOptimizer | None) -> Model:
-    """The model that samples. `make_optimizer` gets its trainable weights; without one it is frozen."""
-    policy, origin = _load(setup, "policy", setup.args.model, make_optimizer), setup.origins["policy"]
+    """Load the model that samples. `make_optimizer` gets its trainable weights; without one it is frozen."""
+    policy = _load(setup, "policy", setup.args.model, make_optimizer)
+    origin = setup.origins["policy"]
     if "commit" in origin and policy.here:  # the weights are fetched now; export.py checks --base-model against them
         origin["snapshot"] = saved_models.origin(str(locate(setup.args.model).local_folder()))["identity"]
     return policy
 
 
 def load_reference(setup: Setup, source: str | None = None) -> Model:
-    """A model without an optimizer: the policy as it began, or `source`, such as a teacher with the same tokenizer.
+    """Load a frozen model: the policy as it began, or `source`, such as a teacher with the same tokenizer.
 
     Under LoRA the policy as it began is the loaded policy with its adapters off, unless the reference is to move.
     """
@@ -31,23 +32,26 @@ def load_reference(setup: Setup, source: str | None = None) -> Model:
     if source not in (model, *setup.references):
         check_reference(locate(model), locate(source))
     earlier = sum(name.endswith("reference") for name in setup.models)
-    return _load(setup, f"{earlier + 1}-reference" if earlier else "reference", source, None, moves)
+    role = f"{earlier + 1}-reference" if earlier else "reference"
+    return _load(setup, role, source, None, moves)
 
 
 def load_critic(setup: Setup, source: str, make_optimizer: MakeOptimizer) -> Model:
-    """A value model: a reward model with its own head, or a language model with a new one."""
+    """Load a value model: a reward model with its own head, or a language model with a new one."""
     return _load(setup, "critic", source, make_optimizer)
 
 
 def _load(setup: Setup, role: str, name: str, make_optimizer: MakeOptimizer | None, moves: bool = False) -> Model:
-    args, plan, ranks, network = setup.args, setup.plan, setup.ranks, None
+    args, plan, ranks = setup.args, setup.plan, setup.ranks
     require(
         name in setup.pinned or not setup.can_resume,
         f"pass {name} to common.Run as `{role.rpartition('-')[2]}`, so that a resume loads the same weights",
     )
-    if ranks.is_critic if role == "critic" else ranks.is_actor:
-        name, trains = setup.pinned.get(name, name), make_optimizer is not None
-        network = load_network(role, name, args, plan, ranks, trains=trains, moves=moves)
+    is_here = ranks.is_critic if role == "critic" else ranks.is_actor
+    network = None
+    if is_here:
+        trains = make_optimizer is not None
+        network = load_network(role, setup.pinned.get(name, name), args, plan, ranks, trains=trains, moves=moves)
     setup.models[role] = Model(role, network, make_optimizer, args, plan, ranks, setup.metrics, moves)
     if setup.monitor.has_steps:
         setup.models[role].before_clipping = setup.recorder.before_clipping

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 
@@ -24,12 +24,13 @@ from plain_rlvr.train import checkpoint
 
 @dataclass(frozen=True)
 class Roles:
-    """The models that a run loads besides its policy."""
+    """The models that a run loads besides its policy, and whether it trains."""
 
     references: list[str]
     moving_reference: bool
     critic: str | None
     critic_ranks: int
+    trains: bool
 
 
 def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.Plan:
@@ -40,8 +41,12 @@ def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.
     policy, critic, others = _load_configs(args, roles)
     for config in filter(None, [policy, critic, *others]):
         args.max_prompt_tokens = _prompt_limit(args, config)
+    is_bf16 = args.compute_dtype == "bfloat16" or (args.compute_dtype == "auto" and gpu_gb)
+    saves = math.ceil(args.steps / (args.save_every or args.steps))
+    exports = 3 if args.keep_best else 1  # model/, best/, and the next best/ while it is written
     job = memory_plan.job_for(
         args,
+        trains=roles.trains,
         max_prompt_tokens=max(args.max_prompt_tokens, longest_prompt),
         policy=measure(policy),
         critic=measure(critic, critic=True) if critic else None,
@@ -52,11 +57,11 @@ def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.
         gpus=gpus,
         gpu_gb=gpu_gb,
         engine=_choose_engine(args, on_gpu=bool(gpu_gb)),
-        checkpoints=min(args.keep_checkpoints + 1, math.ceil(args.steps / (args.save_every or args.steps))),
+        checkpoints=min(args.keep_checkpoints + 1, saves),
         recorded_responses=_recorded_steps(args) * args.prompts_per_step * args.group_size,
-        export_bytes=(4 if args.save_dtype == "float32" else 2) * (1 + 2 * args.keep_best),
+        export_bytes=(4 if args.save_dtype == "float32" else 2) * exports,
         host_bytes=psutil.virtual_memory().total,
-        compute_bytes=2 if args.compute_dtype == "bfloat16" or (args.compute_dtype == "auto" and gpu_gb) else 4,
+        compute_bytes=2 if is_bf16 else 4,
     )
     plan = memory_plan.make(job)
     if gpu_gb or args.dry_run:
@@ -64,10 +69,12 @@ def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.
     return plan
 
 
-def dry_run(args: Args, roles: Roles) -> NoReturn:
-    """Show the plan, the settings, the data report and the first prompt, and end the program."""
+def dry_run(args: Args, roles: Roles) -> None:
+    """Show the plan, the settings, the data report and the first prompt. Refuse a run that would not start."""
     plan = make_plan(args, roles)
-    say("\n".join(["settings", *(f"  {name} = {value!r}" for name, value in vars(args).items())]))
+    say("settings")
+    for name, value in vars(args).items():
+        say(f"  {name} = {value!r}")
     try:
         task = Task(args, launch=resume.last_launch(args))
         if task.longest_prompt > args.max_prompt_tokens:
@@ -83,7 +90,6 @@ def dry_run(args: Args, roles: Roles) -> NoReturn:
     require(plan.fits, f"this run does not fit. {plan.advice}")
     if not args.plan_for:
         check_plan(args, plan)
-    raise SystemExit(0)
 
 
 def start_ranks(args: Args, critic_ranks: int) -> Ranks:
@@ -100,18 +106,20 @@ def start_ranks(args: Args, critic_ranks: int) -> Ranks:
 
 
 def check_plan(args: Args, plan: memory_plan.Plan) -> None:
+    """Refuse a plan that does not fit, unless the user chose its layout, and a machine that cannot carry it out."""
     if not plan.fits:
         chosen = args.parallel != "auto" or args.micro_batch_tokens or args.tensor_parallel
         require(chosen, f"this run does not fit. {plan.advice} To try anyway, set --parallel.")
         warn(f"by the memory plan this run does not fit. {plan.advice}")
     if devices.gpu_count():
-        _require_passed(args, [machine.host_memory(plan.host_bytes), *machine.compilers() * (plan.engine == "vllm")])
+        compilers = machine.compilers() if plan.engine == "vllm" else []
+        _require_passed(args, [machine.host_memory(plan.host_bytes), *compilers])
     if args.data and args.out and is_first_rank():
         _require_passed(args, [machine.disk(Path(args.out), plan.disk_bytes)])
 
 
 def check_pinned(args: Args, pinned: dict[str, str], ranks: Ranks) -> None:
-    """All ranks must read the same, intact step of each run folder that is named as a model."""
+    """Check that all ranks read the same, intact step of each run folder that is named as a model."""
 
     def check_all(find_damage: atomic.FindDamage) -> None:
         for step_folder in pinned.values():
@@ -126,7 +134,7 @@ def check_pinned(args: Args, pinned: dict[str, str], ranks: Ranks) -> None:
 
 
 def _load_configs(args: Args, roles: Roles) -> tuple[Any, Any, list[Any]]:
-    """The configs of the policy, of the critic if there is one, and of the references that are other models."""
+    """Read the configs of the policy, of the critic if there is one, and of the references that are other models."""
     load_config = ModelFiles.config_or_published if args.plan_for else ModelFiles.config
     files = locate(args.model)
     policy, critic = load_config(files), None
@@ -140,13 +148,14 @@ def _load_configs(args: Args, roles: Roles) -> tuple[Any, Any, list[Any]]:
         )
     references = [locate(name, flag="the reference") for name in roles.references if name != args.model]
     others = list(map(load_config, references))
-    for reference in () if args.plan_for else references:
-        check_reference(files, reference)
+    if not args.plan_for:  # the machine that plans may lack the tokenizers
+        for reference in references:
+            check_reference(files, reference)
     return policy, critic, others
 
 
 def _prompt_limit(args: Args, config: Any) -> int:
-    """The script's default prompt limit gives way to a short context. Any other limit must fit."""
+    """Lower the script's default --max-prompt-tokens to what a short context leaves. Any other value must fit."""
     context = getattr(config, "max_position_embeddings", None) or sys.maxsize
     room = context - args.max_new_tokens
     is_default = args.max_prompt_tokens == getattr(type(args), "max_prompt_tokens", None)
@@ -162,7 +171,7 @@ def _prompt_limit(args: Args, config: Any) -> int:
 
 
 def _recorded_steps(args: Args) -> int:
-    """The most steps whose rollouts are on disk at once."""
+    """Count the most steps whose rollouts are on disk at once."""
     recent = (args.keep_checkpoints + 1) * (args.save_every or args.steps)  # until the first checkpoint is pruned
     return {"all": args.steps, "recent": min(recent, args.steps), "none": 0}[args.keep_rollouts]
 

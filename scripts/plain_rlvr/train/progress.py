@@ -29,17 +29,19 @@ _SHOWN = {
 
 
 def describe_step(step: int, steps: int, metrics: dict[str, float]) -> str:
-    """A line on the training in a step, and one on each evaluation set."""
+    """Write a line on the training in a step, and one on each evaluation set."""
     finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
     shown = " | ".join(form.format(finite[name]) for name, form in _SHOWN.items() if name in finite)
     if "time/step" in finite and step < steps:  # a log file has no progress bar
         shown += f" | {timedelta(seconds=round(finite['time/step'] * (steps - step)))} left"
-    parts = [shown] * bool(shown) + [f"eval {name}: {text}" for name, text in _evaluations(finite).items()]
-    return "\n".join(f"step {step} | {part}" for part in parts)
+    lines = [f"step {step} | {shown}"] if shown else []
+    for name, text in _evaluations(finite).items():
+        lines.append(f"step {step} | eval {name}: {text}")
+    return "\n".join(lines)
 
 
 def summary(run: Path) -> str:
-    """The first and the last evaluation side by side, with a few answers from each."""
+    """Show the first and the last evaluation side by side, with a few answers from each."""
     evaluated = [row for row in read_log(run / "metrics.jsonl") if "time/eval" in row]
     samples = [row for row in read_log(run / "eval_samples.jsonl") if {"set", "question", "score"} <= row.keys()]
     lines = []
@@ -49,19 +51,28 @@ def summary(run: Path) -> str:
             del ends["before"]
             lines.append(f"\nOnly the last evaluation is shown, as the launches differ in {', '.join(changed)}.")
         for name in _evaluations(evaluated[-1]):
-            shown = [row for row in samples if row["set"] == name]
-            for question in list(dict.fromkeys(row["question"] for row in shown)):
-                answers = {row["step"]: row for row in shown if row["question"] == question}
-                lines.append(f"\n{_brief(question)}")
-                for label, end in ends.items():
-                    if row := answers.get(end["step"]):
-                        verdict = "right" if row.get("correct", row["score"]) == 1 else "wrong"
-                        lines.append(f"  {label} ({verdict}): {_brief(_whole_response(row))}")
+            lines += _examples([row for row in samples if row["set"] == name], ends)
             lines.append(f"\n{name}")
-            lines += [f"  {label}: {_evaluations(end).get(name, 'not evaluated')}" for label, end in ends.items()]
+            for label, end in ends.items():
+                lines.append(f"  {label}: {_evaluations(end).get(name, 'not evaluated')}")
     if (run / "model").exists():
         lines.append(f"\nThe trained model is in {run / 'model'}")
     return "\n".join(lines)
+
+
+def _examples(samples: list[dict[str, Any]], ends: dict[str, dict[str, Any]]) -> list[str]:
+    """Show each question of one set, with its response at the step of each of `ends`."""
+    by_question: dict[str, dict[int, Any]] = {}
+    for row in samples:
+        by_question.setdefault(row["question"], {})[row["step"]] = row
+    lines = []
+    for question, by_step in by_question.items():
+        lines.append(f"\n{_brief(question)}")
+        for label, end in ends.items():
+            if sample := by_step.get(end["step"]):
+                verdict = "right" if sample.get("correct", sample["score"]) == 1 else "wrong"
+                lines.append(f"  {label} ({verdict}): {_brief(_whole_response(sample))}")
+    return lines
 
 
 def suggest_check(run: Path, step: int) -> None:
@@ -74,24 +85,27 @@ def suggest_check(run: Path, step: int) -> None:
 
 
 def describe_evaluation(metrics: dict[str, Any]) -> str:
-    """One set's evaluation metrics as a line, with pass@2 before pass@16."""
+    """Write one set's evaluation metrics as a line, with pass@2 before pass@16."""
     parts = []
-    for name, value in sorted(metrics.items(), key=lambda item: (item[0].partition("@")[0], len(item[0]), item[0])):
-        if "@" in name:
-            parts.append(f"{name} {value:.1%}")
+    accuracies = [name for name in metrics if "@" in name]
+    for name in sorted(accuracies, key=lambda name: (name.partition("@")[0], len(name), name)):
+        value = metrics[name]
+        parts.append(f"{name} {value:.1%}")
         if name.startswith("avg@") and "failed" in metrics:
             parts[-1] += f" to {value + metrics['failed']:.1%}"
         if name.startswith("avg@") and metrics.get("stderr") is not None:
             parts[-1] += f" ± {metrics['stderr']:.1%}"
     parts.append(f"finished {metrics['finished']:.0%}")
     if "problems" in metrics:
-        parts.append(f"{metrics['problems']:,.0f} problem{'s' * (metrics['problems'] != 1)}")
+        count = metrics["problems"]
+        parts.append("1 problem" if count == 1 else f"{count:,.0f} problems")
     if "failed" in metrics:
         parts.append(f"the reward failed on {metrics['failed']:.1%}, so the true scores may be higher")
     return " | ".join(parts)
 
 
 def _evaluations(metrics: dict[str, Any]) -> dict[str, str]:
+    """Describe each evaluation set among a step's metrics."""
     sets: dict[str, dict[str, Any]] = {}
     for key, value in metrics.items():
         if key.startswith("eval/"):
@@ -101,13 +115,18 @@ def _evaluations(metrics: dict[str, Any]) -> dict[str, str]:
 
 
 def _whole_response(row: dict[str, Any]) -> str:
-    """A logged response. If it has several turns, all of them with the replies between."""
-    messages = row.get("messages") or [{"role": "assistant", "content": row["response"]}]
-    first = [index for index, message in enumerate(messages) if message["role"] == "assistant"][-row.get("turns", 1)]
-    return " ".join(x["content"] if x["role"] == "assistant" else f"[{x['content']}]" for x in messages[first:])
+    """Join a logged response's turns, with the replies between them in brackets."""
+    if not row.get("messages"):
+        return row["response"]
+    messages = row["messages"]
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    texts = []
+    for message in messages[turns[-row.get("turns", 1)] :]:  # the prompt may hold assistant messages too
+        texts.append(message["content"] if message["role"] == "assistant" else f"[{message['content']}]")
+    return " ".join(texts)
 
 
 def _brief(text: str) -> str:
-    """Text on one line, shortened in the middle, and without characters that would steer a terminal."""
+    """Put text on one line, shortened in the middle, and without characters that would steer a terminal."""
     text = "".join(character if character.isprintable() else " " for character in text).strip()
     return text if len(text) <= 220 else f"{text[:140]} … {text[-75:]}"

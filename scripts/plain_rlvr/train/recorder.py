@@ -32,7 +32,7 @@ class Recorder:
         self._clipped: set[str] = set()
 
     def begin_run(self) -> None:
-        """Calls before the first step are made again by every launch, so every record has them."""
+        """Keep the sampler calls before the first step for every record, since every launch makes them again."""
         self._calls["before the run"] = self._monitor.take_calls()
 
     def begin_step(self) -> None:
@@ -53,7 +53,7 @@ class Recorder:
         self._clipped.add(model.name)
 
     def before_update(self, optimizer: Any, *_: Any) -> None:
-        """An optimizer's hook, for a script that does not clip."""
+        """Probe the gradient from an optimizer's hook, if the script has not clipped and so has not had it probed."""
         for model in self._models.values():
             if getattr(model, "optimizer", None) is optimizer:
                 if model.name not in self._clipped:
@@ -61,10 +61,10 @@ class Recorder:
                 self._clipped.discard(model.name)
 
     def end_step(self, batch: Any) -> dict[str, Any]:
-        """The record, as JSON values and CPU tensors. All ranks call this, and get the same."""
+        """Return the record, as JSON values and CPU tensors. All ranks call this, and get the same."""
         self._probe_weights("after")
         calls = self._monitor.take_calls()
-        numbers = {id(x["ids"]): number for number, x in enumerate(_responses(calls))}
+        numbers = {id(response["ids"]): number for number, response in enumerate(_responses(calls))}
         probed = self._add_up({name: torch.stack(rows) for name, rows in self._probes.items()})
         record = {
             "calls": self._calls | {"in the step": calls},
@@ -79,12 +79,13 @@ class Recorder:
         return record
 
     def _weights(self) -> dict[str, list[Tensor]]:
-        """Of each model on this rank that can change, the weights in the order of their names."""
-        changing = {name: x.changing_weights() for name, x in self._models.items() if x.here and (x.trains or x.moves)}
-        return {
-            name: [own[key] for key in sorted(own) if isinstance(own[key], nn.Parameter)]
-            for name, own in changing.items()
-        }
+        """List the weights that can change, in the order of their names, for each model on this rank."""
+        weights: dict[str, list[Tensor]] = {}
+        for name, model in self._models.items():
+            if model.here and (model.trains or model.moves):
+                tensors = model.changing_weights()
+                weights[name] = [tensors[key] for key in sorted(tensors) if isinstance(tensors[key], nn.Parameter)]
+        return weights
 
     def _probe_weights(self, moment: str) -> None:
         for name, weights in self._weights().items():
@@ -97,38 +98,45 @@ class Recorder:
         self._probes[f"{model.name}/norms"].append(torch.tensor(squares, dtype=torch.float64))
 
     def _weights_digest(self) -> str:
-        parts = self._ranks.gather(
-            {name: probes.checksum(x, self._ranks.pool_rank) for name, x in self._weights().items()}
-        )
-        names = sorted(set().union(*parts))
-        return source_code.digest_json({name: sum(part.get(name, 0) for part in parts) % 2**64 for name in names})
+        """Hash each model's checksum. The shards' checksums add up, so the layout makes no difference."""
+        rank = self._ranks.pool_rank
+        checksums = {name: probes.checksum(weights, rank) for name, weights in self._weights().items()}
+        totals: dict[str, int] = defaultdict(int)
+        for of_rank in self._ranks.gather(checksums):
+            for name, checksum in of_rank.items():
+                totals[name] = (totals[name] + checksum) % 2**64
+        return source_code.digest_json(dict(sorted(totals.items())))
 
     def _finish_annotations(self, responses: int, tokens: int) -> dict[str, Tensor]:
-        """A token annotated several times gets the mean, or true if any was. One that never was gets NaN, or false."""
+        """Join the micro-batches' annotations over all ranks.
+
+        A token that was annotated several times gets the mean, or true if any value was. One that never was gets NaN,
+        or false.
+        """
         for name, values in self._annotations.items():
             shapes = f"{len(values)} values, and the step's batch has {responses} responses and {tokens} tokens"
             require(len(values) in (responses, tokens), f"the annotation {name!r} has {shapes}")
-        own = {}
+        joined = {}
         for name, pieces in self._pieces.items():
             places, values = (torch.cat(column).cpu() for column in zip(*pieces, strict=True))
             require((places < tokens).all(), f"the annotation {name!r} is of another batch than run.end_step's")
             if values.dtype == torch.bool:
-                own[name] = torch.zeros(tokens, dtype=torch.bool).index_fill_(0, places[values], True)
+                joined[name] = torch.zeros(tokens, dtype=torch.bool).index_fill_(0, places[values], True)
             else:
                 sum_and_count = torch.stack([values.float(), torch.ones(len(values))])
-                own[name] = torch.zeros(2, tokens).index_add_(1, places, sum_and_count)
-        merged = {name: x if x.dtype == torch.bool else x[0] / x[1] for name, x in self._add_up(own).items()}
+                joined[name] = torch.zeros(2, tokens).index_add_(1, places, sum_and_count)
+        merged = {name: x if x.dtype == torch.bool else x[0] / x[1] for name, x in self._add_up(joined).items()}
         return self._annotations | merged
 
     def _add_up(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each name's sum over the ranks that have it."""
-        kinds = self._ranks.gather(
-            {name: [x.shape, str(x.dtype).removeprefix("torch.")] for name, x in tensors.items()}
-        )
+        """Sum each named tensor over the ranks. A rank that lacks one adds zeros."""
+        kinds: dict[str, Any] = {name: [x.shape, str(x.dtype).removeprefix("torch.")] for name, x in tensors.items()}
+        for of_rank in self._ranks.gather(kinds):
+            kinds |= of_rank
         totals = {}
-        for name, (shape, dtype) in sorted({name: kind for own in kinds for name, kind in own.items()}.items()):
-            own = tensors[name] if name in tensors else torch.zeros(shape, dtype=getattr(torch, dtype))
-            totals[name] = self._ranks.sum(own.int()).bool() if dtype == "bool" else self._ranks.sum(own)
+        for name, (shape, dtype) in sorted(kinds.items()):
+            x = tensors[name] if name in tensors else torch.zeros(shape, dtype=getattr(torch, dtype))
+            totals[name] = self._ranks.sum(x.int()).bool() if dtype == "bool" else self._ranks.sum(x)
         return totals
 
 
@@ -137,13 +145,20 @@ def _responses(calls: list[Call]) -> list[dict[str, Any]]:
 
 
 def digests(record: dict[str, Any]) -> dict[str, str]:
-    """A short hash for each stage of a step, in the order of the stages."""
+    """Make a short hash for each stage of a step, in the order of the stages."""
     calls = record["calls"]["in the step"]
-    groups, responses = [group for call in calls for group in call["groups"]], _responses(calls)
+    prompts: list[Tensor] = []
+    for call in calls:
+        for group in call["groups"]:
+            prompts += [group[name] for name in ("prompt_ids", "prefix_ids") if name in group]
+    tokens, scores = [], []
+    for response in _responses(calls):
+        tokens += [response["ids"], *(reply[1] for reply in response["replies"])]
+        scores.append([response["result"]["score"], response["result"]["correct"]])
     return {
-        "prompts": _digest(group[name] for group in groups for name in ("prompt_ids", "prefix_ids") if name in group),
-        "tokens": _digest(ids for x in responses for ids in (x["ids"], *(reply[1] for reply in x["replies"]))),
-        "scores": source_code.digest_json([[x["result"]["score"], x["result"]["correct"]] for x in responses]),
+        "prompts": _digest(prompts),
+        "tokens": _digest(tokens),
+        "scores": source_code.digest_json(scores),
         "weights": record["weights"],
     }
 

@@ -1,7 +1,7 @@
 """What a run prepares first: settings, memory plan, task and ranks. A mistake in any is told before weights load."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +13,6 @@ from plain_rlvr.console import warn
 from plain_rlvr.data import sources
 from plain_rlvr.distributed import devices, machine
 from plain_rlvr.distributed.metrics import Metrics
-from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.model import cpu, model_files
 from plain_rlvr.model.memory_plan import Plan
 from plain_rlvr.model.model import Model
@@ -34,8 +33,13 @@ class Setup:
     The arguments after `args` tell the memory plan which other models will be loaded. `reference` is True for the
     policy as it began, or names one or more other models. `critic` is the critic's checkpoint. With `moving_reference`
     the reference that starts from the policy can be changed by `update_from`, and is part of every checkpoint.
+
+    Under --dry-run or --plan-for, making one prints the plan and ends the program. No earlier place could, since only
+    this call says which models the script loads.
     """
 
+    trains = True
+    """False has the memory plan count the policy as frozen, as for an evaluation."""
     can_resume = False
 
     def __init__(
@@ -51,20 +55,27 @@ class Setup:
         if args.deterministic:
             machine.make_deterministic()
         transformers.logging.disable_progress_bar()
-        roles = planning.Roles(_references(args, reference, moving_reference), moving_reference, critic, critic_ranks)
-        names = {"policy": args.model, "critic": critic} if critic else {"policy": args.model}
-        for number, name in enumerate((name for name in roles.references if name != args.model), 1):
-            names[f"reference model {number}"] = name
+        references = _references(args, reference, moving_reference)
+        roles = planning.Roles(references, moving_reference, critic, critic_ranks, self.trains)
+        names = _names_by_role(args, roles)
         out = Path(args.out or "")
         recorded = {name: saved_models.recorded_origin(out, name) for name in names.values()}
         self.pinned = model_files.pinned = {name: _pin(out, name, origin) for name, origin in recorded.items()}
         """What each model's name meant when the run began: a step of a run, or a commit on the Hub."""
         if args.dry_run or args.plan_for:
             planning.dry_run(args, roles)
+            raise SystemExit(0)
 
-        self.args, self.references, self.moving_reference = args, roles.references, moving_reference
+        self.args, self.references, self.moving_reference = args, references, moving_reference
         self.interrupted = threading.Event()
-        self.ranks, self.plan, self.task = _prepare(args, roles, self.pinned, self._load_task)
+        self.ranks = planning.start_ranks(args, critic_ranks)
+        self.pinned.update(hub.pin_commits(self.ranks, self.pinned))
+        self.plan, self.task = self._plan_and_load_task(roles)
+        if self.plan.engine == "vllm" or self.plan.parallel == "fsdp":
+            self.ranks.start_group()
+        planning.check_pinned(args, self.pinned, self.ranks)
+        if not devices.is_accelerator(self.ranks.device):
+            cpu.reuse_freed_memory()
         self.origins = {role: _origin(name, self.pinned[name], recorded[name]) for role, name in names.items()}
         """What config.json and the checkpoints record of each model."""
         # A checkpoint replaces the critic's head, so it no longer matters which head the run began with.
@@ -87,7 +98,7 @@ class Setup:
         self.metrics.log(name, value, where)
 
     def mean(self, name: str) -> float:
-        """The mean of what this rank has logged under a name in this step, or NaN if that is nothing."""
+        """Return the mean of what this rank has logged under a name in this step, or NaN if that is nothing."""
         return self.metrics.mean(name)
 
     def count(self, name: str, amount: float) -> None:
@@ -105,7 +116,7 @@ class Setup:
         raise SystemExit(message)
 
     def start_engines(self) -> Engines:
-        """For `common.Sampler`."""
+        """Start the sampling engines, for `common.Sampler`."""
         self._engines = Engines(
             self.args,
             self.plan,
@@ -118,8 +129,26 @@ class Setup:
         )
         return self._engines
 
+    def _plan_and_load_task(self, roles: planning.Roles) -> tuple[Plan, Task]:
+        """Plan the memory and read the task, with one download on each node."""
+        args, ranks = self.args, self.ranks
+        flags = dict.fromkeys(args.eval_data if args.eval_every else (), args.evaluation_flag)
+        flags |= dict.fromkeys(_training_sources(args), "--data")
+        with hub.rows_from_first_rank(ranks, flags), hub.one_rank_first(ranks, list(self.pinned), list(flags)):
+            plan = planning.make_plan(args, roles)
+            planning.check_plan(args, plan)
+            task = self._load_task(args)
+            if task.longest_prompt > args.max_prompt_tokens:  # an evaluation prompt, which is asked whole
+                plan = planning.make_plan(args, roles, task.longest_prompt)
+                planning.check_plan(args, plan)
+        _warn_of_changing_rows(args, task)
+        if args.vllm_args and plan.engine != "vllm":
+            warn("--vllm-args has no effect on the torch sampler")
+        return plan, task
+
     def _load_task(self, args: Args) -> Task:
-        return Task(args, self.interrupted, launch=resume.last_launch(args) if args.data else None)
+        launch = resume.last_launch(args) if args.data else None
+        return Task(args, self.interrupted, launch)
 
     def _restore(self, state: dict[str, Any]) -> None:
         """Take up a checkpoint's state. What the script has logged until now belongs to step 1, and is dropped."""
@@ -133,9 +162,26 @@ class Setup:
 
 
 def _references(args: Args, reference: bool | str | Sequence[str], moves: bool) -> list[str]:
-    names = [reference] if isinstance(reference, str) else reference if isinstance(reference, Sequence) else []
-    own = [args.model] if moves or (reference and not names) else []
-    return list(dict.fromkeys(filter(None, [*own, *names])))
+    """List the reference models by name, each once. The policy as it began comes first, if it is one."""
+    named: list[str] = []
+    if isinstance(reference, str):
+        named = [reference]
+    elif isinstance(reference, Sequence):
+        named = list(reference)
+    if moves or (reference and not named):
+        named.insert(0, args.model)
+    return [name for name in dict.fromkeys(named) if name]
+
+
+def _names_by_role(args: Args, roles: planning.Roles) -> dict[str, str]:
+    """Map each role, as config.json calls it, to the name of its model."""
+    names = {"policy": args.model}
+    if roles.critic:
+        names["critic"] = roles.critic
+    others = [name for name in roles.references if name != args.model]
+    for number, name in enumerate(others, 1):
+        names[f"reference model {number}"] = name
+    return names
 
 
 def _pin(run: Path, name: str, recorded: dict[str, Any]) -> str:
@@ -151,30 +197,16 @@ def _origin(name: str, pinned: str, recorded: dict[str, Any]) -> dict[str, Any]:
     return (recorded if is_copy else origin) | {"name": name}
 
 
-def _prepare(
-    args: Args, roles: planning.Roles, pinned: dict[str, str], load_task: Callable[[Args], Task]
-) -> tuple[Ranks, Plan, Task]:
-    """Start the ranks, then plan and read the task, with one download on each node."""
-    ranks = planning.start_ranks(args, roles.critic_ranks)
-    pinned.update(hub.pin_commits(ranks, pinned))
-    data = [args.data] if isinstance(args.data, str) else list(args.data)
-    flags = dict.fromkeys(args.eval_data if args.eval_every else (), "--eval-data") | dict.fromkeys(data, "--data")
-    with hub.rows_from_first_rank(ranks, flags), hub.one_rank_first(ranks, list(pinned), list(flags)):
-        plan = planning.make_plan(args, roles)
-        planning.check_plan(args, plan)
-        task = load_task(args)
-        if task.longest_prompt > args.max_prompt_tokens:
-            plan = planning.make_plan(args, roles, task.longest_prompt)
-            planning.check_plan(args, plan)
-    run, made = Path(args.out or ""), " ".join(filter(sources.is_function, data))
-    is_resumed = made and args.out and (run / "config.json").exists()
-    if is_resumed and task.train and task.train.fingerprint != run_config.read_config(run)["contents"]["--data"]:
-        warn(f"if nothing was edited, {made} gives other rows each time; train on a file from prepare.py --out instead")
-    if args.vllm_args and plan.engine != "vllm":
-        warn("--vllm-args has no effect on the torch sampler")
-    if plan.engine == "vllm" or plan.parallel == "fsdp":
-        ranks.start_group()
-    planning.check_pinned(args, pinned, ranks)
-    if not devices.is_accelerator(ranks.device):
-        cpu.reuse_freed_memory()
-    return ranks, plan, task
+def _training_sources(args: Args) -> list[str]:
+    return [args.data] if isinstance(args.data, str) else list(args.data)
+
+
+def _warn_of_changing_rows(args: Args, task: Task) -> None:
+    """Explain the refusal that a resume is about to get, if a function has made other rows than last time."""
+    run = Path(args.out or "")
+    functions = " ".join(filter(sources.is_function, _training_sources(args)))
+    if not (functions and args.out and task.train and (run / "config.json").exists()):
+        return
+    if task.train.fingerprint != run_config.read_config(run)["contents"]["--data"]:
+        advice = "train on a file from prepare.py --out instead"
+        warn(f"if nothing was edited, {functions} gives other rows each time; {advice}")
