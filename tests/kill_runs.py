@@ -1,6 +1,6 @@
 """Kill tiny runs with SIGKILL at random moments, and check that each ends exactly as an unbroken one does.
 
-python tests/kill_runs.py 50
+python tests/kill_runs.py KILLS [SEED]
 """
 
 import contextlib
@@ -107,7 +107,7 @@ def kill_and_compare(script, flags, kills, folder, rng):
 
 
 if __name__ == "__main__":
-    total, rng = int(sys.argv[1]), random.Random()
+    total, rng = int(sys.argv[1]), random.Random(int(sys.argv[2]) if sys.argv[2:] else 0)
     on_two = total // 25
     plan = [(*job, -(-(total - 3 * on_two) // 5)) for job in ONE_RANK] + [(*job, on_two) for job in TWO_RANKS if on_two]
     with tempfile.TemporaryDirectory() as temporary, contextlib.chdir(tiny.write_task(Path(temporary))):

@@ -1,4 +1,4 @@
-"""Math with a Python interpreter as a tool. The model's programs run in the sandbox that docs/code.md describes.
+"""Math with a Python interpreter as a tool. The model's programs run in the sandbox of docs/verifiers.md.
 
 python dapo.py --preset gpu --model Qwen/Qwen2.5-1.5B-Instruct --reward scripts/examples/python_tool.py --max-turns 4
 """

@@ -33,10 +33,9 @@ EVERY_TERM = {
     "ppo": "--entropy-coef 0.01 --kl-coef 0.1 --kl-target 0.01",
     "vapo": "--alpha 0.5",
 }
-JOBS = {
-    f"{script}-{mode}": (script, f"{EVERY_TERM[script]} --loss-agg {mode} --minibatch-size 6 --steps 1")
-    for script in tiny.SCRIPTS
-    for mode in tiny.MODES
+JOBS = {  # loss weights are fixed before the ranks divide the work, so one mode for each script is enough
+    script: (script, f"{EVERY_TERM[script]} --loss-agg {mode} --minibatch-size 6 --steps 1")
+    for script, mode in zip(tiny.SCRIPTS, tiny.MODES, strict=True)
 } | {
     "lora": ("vapo", "--lora-rank 3 --kl-coef 0.1 --eval-every 2 --critic-warmup-steps 1"),
     "idle-ranks": ("vapo", "--prompts-per-step 1 --group-size 1 --steps 2"),
@@ -54,11 +53,6 @@ RESUMED = {
 def fits(layout, script, job=""):
     if layout == "3 DDP ranks" and job.endswith(("whole", "resumed", "derived", "too-hard")):
         return False  # a third DDP rank makes the shares uneven, but saves, loads and stops as the second does
-    if job.endswith(tuple(tiny.MODES)):
-        is_chosen = job == f"{script}-{tiny.MODES[tiny.SCRIPTS.index(script)]}"
-        if layout == "2 DDP ranks":  # so that every pair of script and mode runs under DDP, on two ranks or on three
-            return not is_chosen
-        return is_chosen and layout != "split FSDP2" and fits(layout, script)
     return "split" not in layout or script in ("ppo", "vapo")
 
 
@@ -113,8 +107,7 @@ def test_same_samples_gradients_and_metrics_as_one_rank(runs, layout, job):
             for got, wanted in zip(found[model], expected[model], strict=True):
                 torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6 + 1e-4 * wanted.abs().max())
     for got, wanted in zip(tiny.untimed(tiny.log(together)), tiny.untimed(tiny.log(alone)), strict=True):
-        assert got.keys() == wanted.keys()
-        assert [x or 0 for x in got.values()] == pytest.approx([x or 0 for x in wanted.values()], rel=1e-3, abs=1e-4)
+        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-4)
     models = [
         transformers.AutoModelForCausalLM.from_pretrained(out / "model").state_dict() for out in (alone, together)
     ]

@@ -1,13 +1,17 @@
 """The scripts' defaults are the papers', and the commands, flags and links in the docs are real."""
 
 import ast
+import functools
 import importlib
 import inspect
+import io
 import itertools
 import operator
 import re
+import runpy
 import shlex
 import sys
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
@@ -235,6 +239,37 @@ def test_every_flag_in_the_docs_exists():
     named = {(short_name(path), flag) for path in documents for flag in FLAG.findall(text_of(path))}
     assert len(named) >= 100
     assert sorted((name, flag) for name, flag in named if flag not in known) == []
+
+
+@functools.cache
+def real_flags(command):
+    """The flags that a command lists in its --help."""
+    printed = io.StringIO()
+    with mock.patch.object(sys, "argv", [str(command), "--help"]), redirect_stdout(printed), pytest.raises(SystemExit):
+        runpy.run_path(str(command), run_name="__main__")
+    return set(FLAG.findall(" ".join(re.findall(r"^\W*?(?:-h, )?--.*", printed.getvalue(), re.MULTILINE))))
+
+
+def misplaced_flags(lines):
+    """Each flag that follows the name of a command in scripts/, and that this command does not take."""
+    commands = {path.name: path for folder in ("scripts", "scripts/benchmarks") for path in ROOT.glob(f"{folder}/*.py")}
+    for line in lines:
+        for name, words in re.findall(r"(\w+\.py)((?: +(?!--? |#|\||&)\S+)*)", line):
+            if name in commands:
+                yield from ((name, flag) for flag in FLAG.findall(words) if flag not in real_flags(commands[name]))
+
+
+def test_each_command_in_the_docs_takes_the_flags_that_it_is_shown_with():
+    assert list(misplaced_flags(line for path in PAGES + SOURCES for line in code_lines(path))) == []
+    planted = ["python scripts/replay.py RUN --step 2 --steps 3", "ablate.py dapo --lr 1 --seeds 2 -- --preset gpu"]
+    assert list(misplaced_flags(planted)) == [("replay.py", "--steps"), ("ablate.py", "--lr")]
+
+
+def test_every_file_that_the_source_or_a_page_names_exists():
+    named = set()
+    for path in [*SOURCES, *PAGES, *ROOT.glob("scripts/*.sh")]:
+        named |= set(re.findall(r"(?<![\w/])(?:docs|scripts|tests)/[a-z][\w/]+\.\w+", path.read_text(encoding="utf-8")))
+    assert len(named) > 30 and sorted(name for name in named if not (ROOT / name).exists()) == []
 
 
 def test_the_list_of_commands_names_each_file_of_the_scripts_folder_once():

@@ -87,7 +87,7 @@ def test_a_script_with_turns_and_a_budget_resumes_exactly_after_a_signal_while_s
 
 
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
-    kill_runs.kill_and_compare("dapo", f"--rollout-budget 4 --tis-cap 2 {tiny.GAME}", 1, tmp_path, random.Random())
+    kill_runs.kill_and_compare("dapo", f"--rollout-budget 4 --tis-cap 2 {tiny.GAME}", 1, tmp_path, random.Random(0))
 
 
 @pytest.mark.parametrize("change", ["--group-size 2", "--rollout-budget 0", "--data test.jsonl"])

@@ -40,7 +40,7 @@ def unbroken(files, tmp_path_factory):
 
 @pytest.mark.parametrize(("script", "flags"), kill_runs.ONE_RANK)
 def test_kills_at_random_moments_change_nothing(tmp_path, script, flags):
-    kill_runs.kill_and_compare(script, flags, 1, tmp_path, random.Random())
+    kill_runs.kill_and_compare(script, flags, 1, tmp_path, random.Random(script + flags))
 
 
 @pytest.mark.parametrize(("script", "flags"), kill_runs.ONE_RANK)

@@ -832,10 +832,18 @@ def test_no_text_reaches_sympys_python_parser(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_labelled_cases():
-    rows = shared_rows("cases/math_cases.jsonl")
-    mistakes = [row for row in rows if verify_math.score(row["response"], row["answer"]) != row["correct"]]
-    assert mistakes == []
+def misjudged(rows):
+    return [row for row in rows if verify_math.score(row["response"], row["answer"]) != row["correct"]]
+
+
+def test_model_labelled_cases():
+    rows = [json.loads(line) for line in (ROOT / "tests/fixtures/model_labelled_math.jsonl").read_text().splitlines()]
+    assert len(rows) == 120 and misjudged(rows) == []
+
+
+def test_cases_from_public_data():
+    rows = [row for row in shared_rows("cases/math_cases.jsonl") if row["source"] != "model-labelled"]
+    assert len(rows) == 262 and misjudged(rows) == []
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
