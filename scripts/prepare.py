@@ -9,17 +9,16 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tyro
 
 from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
-from plain_rlvr.data.problems import Problems, load
+from plain_rlvr.data.files import Source
+from plain_rlvr.data.problems import load
 from plain_rlvr.data.prompts import encode, render
-from plain_rlvr.settings import DATA_SETTINGS, PromptArgs, take_sources
-
-__all__ = ["Problem", "Problems", "encode", "load", "main"]
+from plain_rlvr.data.rows import RewardNeeds
+from plain_rlvr.settings import PromptArgs, take_sources
 
 
 @dataclass(kw_only=True)
@@ -38,12 +37,6 @@ class Args(PromptArgs):
     """Merge only equal rows, as for a reward that sees the row."""
     out: Path | None = None
     """Write the problems to this JSONL file."""
-
-
-def _load_tokenizer(model: str) -> Any:
-    from plain_rlvr.model import model_files  # it imports transformers, which takes seconds
-
-    return model_files.locate(model).tokenizer()
 
 
 def _is_among(out: Path, inputs: Sequence[str]) -> bool:
@@ -74,9 +67,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     overwrites = args.out and _is_among(args.out, [*sources, args.prompt_template or "", args.chat_template])
     require(not overwrites, f"--out {args.out} would overwrite the source; give another name")
 
-    tokenizer = _load_tokenizer(args.model) if args.model else None
-    options = {name: getattr(args, name) for name in DATA_SETTINGS}
-    data = load(sources, tokenizer, flag="data", distinct_rows=args.distinct_rows, **options)
+    tokenizer = None
+    if args.model:
+        from plain_rlvr.model import model_files  # it imports transformers, which takes seconds
+
+        tokenizer = model_files.locate(args.model).tokenizer()
+    reward = RewardNeeds(sees_row=args.distinct_rows)
+    data = load([Source(name, "data") for name in sources], tokenizer, args, reward, args.max_prompt_tokens)
     first = data.problems[0]
     prompt = tokenizer.decode(encode(first, tokenizer, args.max_prompt_tokens)) if tokenizer else render(first, None)
     say(f"{data.report}\n  fingerprint: {data.fingerprint}")

@@ -195,8 +195,6 @@ class Args(LayoutArgs, LaunchArgs, PromptArgs, RewardArgs, PaperArgs):  # --help
 
 
 ArgsT = TypeVar("ArgsT", bound=Args)
-DATA_SETTINGS = ("max_prompt_tokens", *(field.name for field in fields(PromptArgs)))
-"""The flags that go to the data loader."""
 _MAX_RESPONSES = 2**20  # in a step, all of which every rank holds; DAPO's steps have 8,192
 _LIMITS = {"seed": 2**64 - 1, "eval_top_p": 1, "temperature": 1e9, "reward_timeout": 1e9, "rank_timeout": 1e9}
 _LIMITS |= {"eval_seed": _LIMITS["seed"], "eval_samples": _MAX_RESPONSES}

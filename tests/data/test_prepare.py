@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import loader
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -16,10 +17,12 @@ import tokenizers
 import transformers
 
 import prepare
-from plain_rlvr.data.cells import ChatFormat
+from plain_rlvr.data.cells import Problem
 from plain_rlvr.data.columns import match_columns
 from plain_rlvr.data.overlap import repeats
-from plain_rlvr.data.rows import Options, read_row
+from plain_rlvr.data.prompts import encode
+from plain_rlvr.data.rows import RewardNeeds, RowSettings, read_row
+from plain_rlvr.settings import PromptArgs
 
 ROOT = Path(__file__).resolve().parents[2]
 BOS = 256
@@ -54,7 +57,7 @@ def load(tmp_path):
     def load(content, tokenizer=None, name="rows.jsonl", max_prompt_tokens=100, **options):
         text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
         (tmp_path / name).write_text(text, encoding="utf-8")
-        return prepare.load(str(tmp_path / name), tokenizer, max_prompt_tokens=max_prompt_tokens, **options)
+        return loader.load(tmp_path / name, tokenizer, max_prompt_tokens=max_prompt_tokens, **options)
 
     return load
 
@@ -63,7 +66,7 @@ def shared(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
         pytest.skip(f"the data set ../shared/data/{name} is absent")
-    return prepare.load(str(path), None, max_prompt_tokens=2048)
+    return loader.load(path)
 
 
 # Answers and columns
@@ -80,8 +83,8 @@ def test_answers_stay_as_written_and_rows_keep_their_types(load):
 def test_parquet_rows_are_json_serialisable(tmp_path):
     rows = [{"question": "Q", "answer": 4, "made": datetime.date(2024, 1, 2), "numbers": [1, 3]}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    [problem] = prepare.load(str(tmp_path / "a.parquet"), None, max_prompt_tokens=9).problems
-    assert problem == prepare.Problem("Q", "4", {**rows[0], "made": "2024-01-02"})
+    [problem] = loader.load(tmp_path / "a.parquet").problems
+    assert problem == Problem("Q", "4", {**rows[0], "made": "2024-01-02"})
 
 
 @pytest.mark.parametrize(
@@ -142,17 +145,17 @@ def test_a_free_standing_mark_gives_the_answer(load, work, final):
     ],
 )
 def test_a_row_without_a_usable_answer_is_kept_if_none_is_needed(row, answer_key):
-    options = Options(None, answer_key, None, "", None, ChatFormat(), True, (), needs_answer=False)
-    problem, _ = read_row(row, match_columns(list(row), None, answer_key, False, set()), options)
+    settings = RowSettings(PromptArgs(), RewardNeeds(needs_answer=False), None)
+    problem, _ = read_row(row, match_columns(list(row), None, answer_key, False, set()), settings, False)
     assert (problem.prompt, problem.answer) == ("Q", None)
 
 
 def test_keys_name_columns_and_only_evaluation_falls_back(load):
     keys = {"prompt_key": "TASK.text", "answer_key": "gold.1"}
     rows = [{"question": "other", "task": {"text": "Q"}, "gold": [3, 4]}]
-    assert pairs(load(rows, **keys)) == pairs(load(rows, flag="--eval-data", **keys)) == [("Q", "4")]
+    assert pairs(load(rows, **keys)) == pairs(load(rows, is_evaluation=True, **keys)) == [("Q", "4")]
     usual = [{"question": "Q", "answer": "4"}]
-    assert pairs(load(usual, flag="--eval-data", **keys)) == [("Q", "4")]
+    assert pairs(load(usual, is_evaluation=True, **keys)) == [("Q", "4")]
     with pytest.raises(SystemExit, match="column 'TASK.text' is missing.*'question', 'answer'.*--prompt-key"):
         load(usual, **keys)
 
@@ -166,7 +169,7 @@ def test_a_key_finds_the_header_below_a_title(load):
 def test_nested_cells_that_pandas_wrote_to_csv(tmp_path):
     with open(tmp_path / "a.csv", "w", newline="") as file:
         csv.writer(file).writerows([["", "prompt", "reward_model"], [0, user("Q"), {"ground_truth": "007"}]])
-    assert pairs(prepare.load(str(tmp_path / "a.csv"), None, max_prompt_tokens=9)) == [(user("Q"), "007")]
+    assert pairs(loader.load(tmp_path / "a.csv")) == [(user("Q"), "007")]
 
 
 def test_only_bare_questions_get_the_instruction(load):
@@ -221,7 +224,7 @@ def test_the_report_has_a_note_for_every_file_that_needs_one(tmp_path, capsys, c
     for number in range(10):
         (tmp_path / f"{number}.csv").write_text("Title\n" * (number + 1) + f"question,answer\nQ{number},1\n")
     (tmp_path / "empty.csv").touch()
-    assert prepare.load(str(tmp_path), None, max_prompt_tokens=9).report.count("lines above it were skipped") == 10
+    assert loader.load(tmp_path).report.count("lines above it were skipped") == 10
     assert not capsys.readouterr().err and not caplog.records
 
 
@@ -239,6 +242,12 @@ def test_a_large_set_reads_back_from_its_temporary_file(load):
     assert [problem.prompt for problem in (problems[-1], *problems[5:7])] == ["Q299", "Q5", "Q6"]
 
 
+def test_problems_that_are_left_out_give_their_ids_to_the_next(load):
+    problems = load([{"question": f"Q{n}", "answer": n} for n in range(4)]).problems
+    problems.leave_out({0, 2})
+    assert [(problem.id, problem.prompt) for problem in problems] == [(0, "Q1"), (1, "Q3")]
+
+
 def test_overlap_sees_through_instructions(load):
     questions = {"How many legs have 3 cats?": 12, "What is 2 + 3?": 5, "Name the least prime over 20.": 23}
     wrapped = [
@@ -254,7 +263,7 @@ def test_overlap_sees_through_instructions(load):
 
 
 def problem_set(cells):
-    return [prepare.Problem(question, answer, {}) for question, answer in cells]
+    return [Problem(question, answer, {}) for question, answer in cells]
 
 
 def test_overlap_equals_a_comparison_of_every_pair():
@@ -302,7 +311,7 @@ def test_overlap_takes_linear_time_when_answers_are_few(form):
 )
 def test_the_model_sees_its_template_and_one_bos(template, adds, prompt, seen):
     tokenizer = byte_tokenizer(template, adds)
-    assert tokenizer.decode(prepare.encode(prepare.Problem(prompt, "1", {}), tokenizer, 100)) == seen
+    assert tokenizer.decode(encode(Problem(prompt, "1", {}), tokenizer, 100)) == seen
 
 
 def test_the_limit_counts_template_instruction_and_bytes(load):
@@ -316,7 +325,7 @@ def test_cut_keeps_the_bos_and_the_end(load):
     tokenizer = byte_tokenizer(TEMPLATE, "<s> $A")
     data = load([{"question": "x" * 5000 + "end", "answer": 1}], tokenizer, max_prompt_tokens=6, long_prompts="cut")
     assert "truncated on the left: 1" in data.report
-    assert tokenizer.decode(prepare.encode(data.problems[0], tokenizer, 6)) == "<s>xend>"
+    assert tokenizer.decode(encode(data.problems[0], tokenizer, 6)) == "<s>xend>"
 
 
 def test_a_template_that_refuses_the_messages_is_named(load):
@@ -376,7 +385,7 @@ def test_one_file_may_mix_math_and_every_form_of_code(load, every_column):
 )
 def test_published_math_sets(name, count, first_answer):
     data = shared(name)
-    assert (data.name, len(data.problems), data.problems[0].answer) == (Path(name).stem, count, first_answer)
+    assert (*data.sources, len(data.problems), data.problems[0].answer) == (Path(name).stem, count, first_answer)
 
 
 def test_published_code_sets():
@@ -394,7 +403,7 @@ def test_published_code_sets():
 
 
 def test_the_built_in_word_problems_are_held_out():
-    train, test = (prepare.load(f"word-problems:{split}", None, max_prompt_tokens=99) for split in ["train", "test"])
+    train, test = (loader.load(f"word-problems:{split}") for split in ["train", "test"])
     assert not repeats(train.problems, test.problems)
 
 
@@ -408,7 +417,7 @@ def test_the_command_writes_a_clean_copy_without_heavy_imports(load, tmp_path):
     assert "6 problems from 12 rows" in result.stdout
     assert "assert f(1)" in result.stdout
     assert not any(package in result.stderr for package in ["torch", "transformers", "datasets"])
-    assert prepare.load(str(tmp_path / "c.jsonl"), None, max_prompt_tokens=9).fingerprint == original.fingerprint
+    assert loader.load(tmp_path / "c.jsonl").fingerprint == original.fingerprint
 
 
 def test_the_command_shows_the_prompt_as_the_model_sees_it(load, tmp_path, capsys):

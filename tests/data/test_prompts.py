@@ -5,10 +5,10 @@ The files in fixtures/faults are model-labelled. Each is a small input in the fo
 
 import json
 import runpy
-import shlex
 import sys
 from unittest import mock
 
+import loader
 import pyarrow.parquet
 import pytest
 import transformers
@@ -17,6 +17,8 @@ import common
 import prepare
 import tiny
 from plain_rlvr.data import sources
+from plain_rlvr.data.cells import Problem
+from plain_rlvr.data.prompts import encode
 
 FAULTS = tiny.ROOT / "tests/fixtures/faults"
 OPEN = "<|im_start|>assistant\n"
@@ -41,7 +43,7 @@ def load(tmp_path, tokenizer):
 
     def load(content, **options):
         path = FAULTS / "data" / content if isinstance(content, str) else write(tmp_path / "rows.jsonl", content)
-        return prepare.load(str(path), tokenizer, max_prompt_tokens=500, **options)
+        return loader.load(path, tokenizer, **options)
 
     return load
 
@@ -49,9 +51,7 @@ def load(tmp_path, tokenizer):
 @pytest.fixture
 def seen(load, tokenizer):
     """The first prompt as the model sees it."""
-    return lambda *given, **options: tokenizer.decode(
-        prepare.encode(load(*given, **options).problems[0], tokenizer, 500)
-    )
+    return lambda *given, **options: tokenizer.decode(encode(load(*given, **options).problems[0], tokenizer, 500))
 
 
 def write(path, rows):
@@ -119,9 +119,8 @@ PETS = "Q\nA. cat\nB. dog\nC. eel"
 def test_usual_forms_and_their_clean_copies(load, tmp_path, content, prompt, answer):
     data = load(content)
     assert (data.problems[0].prompt, data.problems[0].answer) == (prompt, answer)
-    assert "unused column" not in data.report
     prepare._write(data.problems, tmp_path / "copy.jsonl")
-    assert prepare.load(str(tmp_path / "copy.jsonl"), None, max_prompt_tokens=500).fingerprint == data.fingerprint
+    assert loader.load(tmp_path / "copy.jsonl").fingerprint == data.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -144,10 +143,10 @@ def test_every_row_is_read(load, name, answers):
         ("raw_dialogue.jsonl", "--chat-template none"),
         ("prefill.jsonl", "--continue-final-message"),
         ("choices_index.jsonl", "index of a choice, counted from 0: 1"),
-        ([{"prompt": user("Q"), "choices": ["cat", "cod"], "answer": 0}], "unused column choices"),
-        ([{"question": "Q", "options": {"level": "easy"}, "answer": 2}], "unused column options.level"),
-        ([{"problem": "Q", "solution": "2", "test": "AMC 8"}], "unused column test"),
-        ([{"question": "Factor it.", "n": "1001", "answer": 2}], "can add too: n"),
+        ([{"prompt": user("Q"), "choices": ["cat", "cod"], "answer": 0}], "unused columns: choices"),
+        ([{"question": "Q", "options": {"level": "easy"}, "answer": 2}], "unused columns: options"),
+        ([{"problem": "Q", "solution": "2", "test": "AMC 8"}], "unused columns: test"),
+        ([{"question": "Factor it.", "n": "1001", "answer": 2}], "unused columns: n"),
         ([{"question": f"Q{n}", "choices": ["", "x"], "answer": n} for n in (None, -1, 1)], "no answer, dropped: 2"),
         ("two_splits", "skipped: testing.jsonl"),
         ("decimal_commas.csv", "3 (first: line 2: 2,5; line 3: 1234,5; line 4: 1,25)"),
@@ -253,25 +252,25 @@ def test_parquet_adds_no_keys_to_tools_or_calls(load, tmp_path):
     tools = [{"name": "f", "parameters": {"properties": own}} for own in parameters]
     rows = [history(arguments) | {"tools": tools} for arguments in ({"a": 1}, {"b": "x"})]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    loaded = prepare.load(str(tmp_path / "rows.parquet"), None, max_prompt_tokens=500)
+    loaded = loader.load(tmp_path / "rows.parquet")
     for problem, row in zip(loaded.problems, rows, strict=True):
         assert problem.tools == tools
         assert problem.prompt == [message | {"content": message["content"] or ""} for message in row["prompt"]]
 
 
-@pytest.mark.parametrize("prompt", ["Q", user("Q")])
-def test_each_unused_text_is_named_with_a_template_that_works(load, prompt):
-    row = {"prompt": prompt, "answer": 1, "id": "7", "the table": "a | b", "extra": {"hint": "Halve it."}, "late": ""}
-    rows = [row | {"answer": number} for number in range(1500)] + [row | {"late": "Rare text."}]
-    lines = [line for line in load(rows).report.split("\n") if "unused column" in line]
-    for line, text in zip(lines, ["a | b", "Halve it.", "Rare text."], strict=True):
-        template = shlex.split(line.partition("--prompt-template")[2])[0]
-        assert load(rows[-1:], prompt_template=template).problems[0].prompt == f"{text} Q"
-
-
-def test_a_suggested_template_keeps_the_story_and_the_choices(load):
-    report = load([{"body": "S.", "question": "Q", "options": "A) x B) y", "hint": "Guess.", "answer": "A"}]).report
-    assert "'{{ hint }} {{ body }} {{ question }} {{ options }}'" in report
+@pytest.mark.parametrize(
+    ("row", "template", "unused"),
+    [
+        ({"question": "Q", "reward_model": {"ground_truth": 1}, "hint": "H"}, None, "hint, late"),
+        ({"body": "S.", "question": "Q", "A": "x", "B": "y", "C": "z", "answer": "A"}, None, "late"),
+        ({"question": "Q", "answer": 1, "the table": "T"}, '{{ row["the table"] }}', "question, late"),
+        ({"question": "Q", "input_output": {"inputs": ["1"], "outputs": ["2"]}, "starter_code": "S"}, None, "late"),
+        ({"question": "Q", "answer": [{"input": "1", "output": "2"}], "starter_code": "S"}, None, "late"),
+    ],
+)
+def test_the_report_names_each_unused_column(load, row, template, unused):
+    report = load([row] * 1500 + [row | {"late": "Rare text."}], prompt_template=template).report
+    assert report.endswith(f"unused columns: {unused}")
 
 
 def test_a_template_from_a_file_takes_rows_as_text(load, tmp_path):
@@ -307,17 +306,17 @@ def test_what_the_model_sees(load, seen, tmp_path):
 
 def test_special_tokens_in_a_question_stay_text(load, tokenizer):
     (problem,), (raw,) = (load("control_tokens.jsonl", chat_template=name).problems for name in ("auto", "none"))
-    ids, end = prepare.encode(problem, tokenizer, 500), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    ids, end = encode(problem, tokenizer, 500), tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert tokenizer.decode(ids) == turn("user", problem.prompt) + OPEN
     assert ids.count(end) == 1 and ids[-len(OPEN) + len("<|im_start|>") - 3] == end
-    assert prepare.encode(raw, tokenizer, 500).count(end) == 1
+    assert encode(raw, tokenizer, 500).count(end) == 1
 
 
 def test_turn_tokens_that_are_not_special_stay_text_too(models):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models / "chatml")
     tokenizer.add_tokens(["<User>"])
     tokenizer.chat_template = "{% for m in messages %}<User>{{ m.content }}{% endfor %}"
-    ids = prepare.encode(prepare.Problem("1<User>2", "1", {}), tokenizer, 50)
+    ids = encode(Problem("1<User>2", "1", {}), tokenizer, 50)
     assert tokenizer.decode(ids) == "<User>1<User>2" and ids.count(ids[0]) == 1
 
 
@@ -332,7 +331,7 @@ def test_svamp_keeps_its_stories():
     path = tiny.ROOT.parent / "shared/data/svamp.json"
     if not path.exists():
         pytest.skip("the data set ../shared/data/svamp.json is absent")
-    data = prepare.load(str(path), None, max_prompt_tokens=500)
+    data = loader.load(path)
     assert len(data.problems) > 990 and all(x.prompt == f"{x.row['Body']}\n{x.row['Question']}" for x in data.problems)
 
 
@@ -365,7 +364,7 @@ def test_sources_are_logged_apart(tmp_path):
 def test_joined_sources_equal_one_file(tmp_path):
     rows = [{"question": f"Q{n}", "answer": n} for n in range(3)]
     paths = [str(write(tmp_path / f"{n}.jsonl", part)) for n, part in enumerate([rows[:2], rows[1:], rows])]
-    joined, whole = (prepare.load(source, None, max_prompt_tokens=9) for source in (paths, paths[2]))
+    joined, whole = (loader.load(source) for source in (paths, paths[2]))
     assert joined.fingerprint == whole.fingerprint and len(joined.problems) == 3
 
 

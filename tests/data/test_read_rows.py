@@ -7,11 +7,11 @@ import json
 import tracemalloc
 
 import datasets
+import loader
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-import prepare
 from plain_rlvr.data import files, sources, templates
 
 ROWS = [
@@ -34,7 +34,8 @@ def table(delimiter=","):
 
 
 def read(name, flag="--data", encoding=None):
-    return [row for _, row in sources.read(files.Source(str(name), flag, {"question", "answer"}, encoding=encoding))]
+    source = files.Source(str(name), flag, flag == "--eval-data", header_names=ROWS[0], encoding=encoding)
+    return [row for _, row in sources.read(source)]
 
 
 def saved(tmp_path, name, content):
@@ -85,6 +86,8 @@ def test_parquet_plain_and_gzipped(tmp_path):
     whole = (tmp_path / "a.parquet").read_bytes()
     assert read(tmp_path / "a.parquet") == ROWS * 100
     assert read(saved(tmp_path, "a.parquet.gz", gzip.compress(whole))) == ROWS * 100
+    for content in (whole, gzip.compress(whole)):  # as the Hub's cache names its blobs
+        assert read(saved(tmp_path, "3f2a9c", content)) == ROWS * 100
     with pytest.raises(SystemExit, match="damaged Parquet"):
         read(saved(tmp_path, "cut.parquet", whole[:-20]))
 
@@ -111,7 +114,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, quest
     for name in (path, tmp_path):
         with pytest.raises(SystemExit, match="a.csv: line 3 is not valid utf-8.*--encoding"):
             read(name)
-        data = prepare.load(str(name), None, max_prompt_tokens=9, encoding=encoding)
+        data = loader.load(name, encoding=encoding)
         assert data.problems[1].prompt == question
         assert f"encoding: {encoding}" in data.report
 
@@ -142,7 +145,7 @@ def test_no_byte_of_an_apps_folder_or_a_template_is_replaced(tmp_path):
 def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
     path = saved(tmp_path, "a.csv", "question,answer\nТри,3\n".encode("cp1251"))
     with pytest.raises(SystemExit, match=message):
-        prepare.load(str(path), None, max_prompt_tokens=9, encoding=encoding)
+        loader.load(path, encoding=encoding)
 
 
 @pytest.mark.parametrize("name", ["array.json", "wrapped.json", "by_id.json", "pandas.json"])
@@ -240,10 +243,9 @@ def test_deep_nesting_is_refused_with_its_line(tmp_path, depth):
         "splits.json": f'{{\n"test": [{row}]}}',
         "a.csv": f"question,reward_model\nQ,{cell}",
     }
-    options = {"max_prompt_tokens": 9, "flag": "--eval-data", "answer_key": "reward_model.ground_truth"}
     for name, content in contents.items():
         with pytest.raises(SystemExit, match="line 2.*nested more than 200 levels"):
-            prepare.load(str(saved(tmp_path, name, content)), None, **options)
+            loader.load(saved(tmp_path, name, content), is_evaluation=True, answer_key="reward_model.ground_truth")
 
 
 def test_brackets_in_a_string_are_not_nesting(tmp_path):
@@ -258,7 +260,7 @@ def test_the_header_of_a_wide_table_is_found_by_its_last_columns(tmp_path):
 
 
 def split_and_rows(name, flag="--data"):
-    source = files.Source(str(name), flag, {"question", "answer", "test", "description"})
+    source = files.Source(str(name), flag, flag == "--eval-data", header_names={*ROWS[0], "test", "description"})
     rows = [row for _, row in sources.read(source)]
     return source.split, rows
 

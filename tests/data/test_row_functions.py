@@ -6,25 +6,21 @@ from types import SimpleNamespace
 
 import numpy
 import pytest
+from loader import load
 
 import tiny
-from plain_rlvr.data.problems import load
 from plain_rlvr.train import hub
-
-
-def read(source, **options):
-    return load(str(source), None, max_prompt_tokens=100, **options)
 
 
 def test_rows_for_an_environment_need_no_answer_but_keep_one(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text(json.dumps({"prompt": "Guess."}) + "\n" + json.dumps({"prompt": "Again.", "answer": 7}))
-    assert [problem.answer for problem in read(path).problems] == ["7"]
-    loaded = read(path, needs_answer=False)
+    assert [problem.answer for problem in load(path).problems] == ["7"]
+    loaded = load(path, needs_answer=False)
     assert [problem.answer for problem in loaded.problems] == [None, "7"]
     assert "dropped" not in loaded.report
     with pytest.raises(SystemExit, match="column 'anwser' is missing"):
-        read(path, needs_answer=False, answer_key="anwser")
+        load(path, needs_answer=False, answer_key="anwser")
 
 
 def write(folder, body, name="task.py"):
@@ -36,10 +32,10 @@ def test_a_function_gives_the_problems_that_a_file_of_its_rows_does(tmp_path, ca
     rows = [{"question": "Größe\u2028of 7?", "answer": "007"}, {"question": "Half of 5?", "answer": 2.5, "x": [None]}]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "beside.py").write_text(f"ROWS = {rows!a}")
-    made = read(write(tmp_path, "import beside; print('noise'); return beside.ROWS"), distinct_rows=True)
-    assert made.fingerprint == read(tmp_path / "rows.jsonl", distinct_rows=True).fingerprint
+    made = load(write(tmp_path, "import beside; print('noise'); return beside.ROWS"), sees_row=True)
+    assert made.fingerprint == load(tmp_path / "rows.jsonl", sees_row=True).fingerprint
     assert [problem.row for problem in made.problems] == rows
-    assert made.name == "task_train" and capfd.readouterr().out == ""
+    assert made.sources == ["task_train"] and capfd.readouterr().out == ""
 
 
 def test_rows_depend_on_the_functions_name_and_on_no_state_of_the_caller(tmp_path, monkeypatch):
@@ -49,10 +45,10 @@ def test_rows_depend_on_the_functions_name_and_on_no_state_of_the_caller(tmp_pat
         monkeypatch.setenv("PYTHONHASHSEED", str(seed))
         random.seed(seed)
         numpy.random.seed(seed)
-        found.append(read(source).problems[0].row)
+        found.append(load(source).problems[0].row)
         assert random.random() == random.Random(seed).random()
         assert numpy.random.rand() == numpy.random.RandomState(seed).rand()
-    held_out = read(source.replace(":train", ":test")).problems[0].row
+    held_out = load(source.replace(":train", ":test")).problems[0].row
     assert found[0] == found[1] and held_out["answer"] != found[0]["answer"] and held_out["x"] != found[0]["x"]
 
 
@@ -76,7 +72,7 @@ def test_a_mistake_is_named(tmp_path, monkeypatch, capfd, body, name, message):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, body)
     with pytest.raises(SystemExit, match=f"error: --eval-data {name}: .*{message}"):
-        read(name, flag="--eval-data")
+        load(name, is_evaluation=True)
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -105,5 +101,5 @@ def test_every_rank_reads_the_first_ranks_rows(tmp_path):
     for rank in (0, 1):
         ranks = SimpleNamespace(rank=rank, gather=lambda value: sent.append(value) or sent)
         with hub.rows_from_first_rank(ranks, {source: "--data"}):
-            rows.append(read(source).fingerprint)
-    assert rows[0] == rows[1] != read(source).fingerprint and sent[1] == {}
+            rows.append(load(source).fingerprint)
+    assert rows[0] == rows[1] != load(source).fingerprint and sent[1] == {}

@@ -240,7 +240,9 @@ def as_words(settings):
 def test_prepare_reads_its_released_flags(words, sources, options):
     with mock.patch.object(prepare, "load", side_effect=EOFError) as load, pytest.raises(EOFError):
         prepare.main(words)
-    assert load.call_args.args == (sources, None) and options.items() <= load.call_args.kwargs.items()
+    given, tokenizer, args, _, limit = load.call_args.args
+    assert ([source.name for source in given], tokenizer, limit) == (sources, None, args.max_prompt_tokens)
+    assert options.items() <= vars(args).items()
 
 
 def test_evaluate_takes_from_the_run_only_what_is_not_given(tmp_path):

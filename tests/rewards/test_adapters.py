@@ -15,9 +15,12 @@ import transformers
 
 import common
 import tiny
+from plain_rlvr.data.files import Source
 from plain_rlvr.data.problems import load
+from plain_rlvr.data.rows import RewardNeeds
 from plain_rlvr.rewards.pool import Pool
 from plain_rlvr.rollout.torch_engine import TorchEngine
+from plain_rlvr.settings import PromptArgs
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -61,7 +64,7 @@ def play(model, adapter, policies, games, flags=""):
 
 @needs("reasoning_gym")
 def test_reasoning_gym_scores_its_own_sums():
-    problems = load(f"{GYM}:test", None, max_prompt_tokens=1000).problems[:20]
+    problems = load([Source(f"{GYM}:test")], None, PromptArgs(), RewardNeeds()).problems[:20]
     rows = [problem.row for problem in problems]
     sums = [eval(re.search(r"\d\d [+-] \d\d", row["question"])[0]) for row in rows]
     assert [problem.answer for problem in problems] == [str(value) for value in sums]

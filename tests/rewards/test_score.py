@@ -14,6 +14,9 @@ from pathlib import Path
 import pytest
 
 from plain_rlvr.data import problems
+from plain_rlvr.data.files import Source
+from plain_rlvr.data.rows import RewardNeeds
+from plain_rlvr.settings import PromptArgs
 from score import Pool, Result, check_results, score_file
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
@@ -369,7 +372,8 @@ def test_the_command_line_gives_the_reward_what_training_does(tmp_path, reward_f
     seen = command(tmp_path, lines, "score.py", path).stderr.splitlines()[:-1]
     question = "Q\n\nBox it."
     assert seen == [repr([answer, question, [{"role": "user", "content": question}]]) for answer in written.values()]
-    loaded = problems.load(str(tmp_path / "rows.jsonl"), None, max_prompt_tokens=99, instruction="Box it.").problems
+    source = Source(str(tmp_path / "rows.jsonl"))
+    loaded = problems.load([source], None, PromptArgs(), RewardNeeds(instruction="Box it.")).problems
     assert [(problem.answer, problem.question) for problem in loaded] == [(text, question) for text in written.values()]
 
 

@@ -9,7 +9,10 @@ import helpers
 import tiny
 from plain_rlvr.console import mask_secrets
 from plain_rlvr.data import problems
+from plain_rlvr.data.files import Source
+from plain_rlvr.data.rows import RewardNeeds
 from plain_rlvr.rewards.episodes import Question
+from plain_rlvr.settings import PromptArgs
 from score import Pool
 
 KEY = "sk-Zq81  xW7vT5uS3rQ9pN2m"  # its spaces do not survive a change of whitespace
@@ -92,7 +95,7 @@ def test_no_text_of_a_worker_holds_a_part_of_a_secret(tmp_path):
 def test_a_row_function_and_a_file_that_does_not_load_show_no_secret(tmp_path, line):
     (tmp_path / "own.py").write_text(f"{LEAKY}\ndef rows():\n    {line}\ncheck_setup = lambda: fail(KEY)")
     with pytest.raises(SystemExit, match=r"x\*\*\*"):
-        problems.load(f"{tmp_path}/own.py:rows", None, max_prompt_tokens=99)
+        problems.load([Source(f"{tmp_path}/own.py:rows")], None, PromptArgs(), RewardNeeds())
     with pytest.raises(SystemExit, match=r"cannot be used: ValueError: \*\*\* "):
         Pool(str(tmp_path / "own.py"))
 

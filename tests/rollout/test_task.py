@@ -6,6 +6,8 @@ import pytest
 
 import prepare
 import tiny
+from plain_rlvr import settings
+from plain_rlvr.data.cells import Problem
 from plain_rlvr.rollout.task import Task
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -57,6 +59,17 @@ def test_rows_are_distinct_where_the_reward_sees_them(tmp_path, capsys, reward, 
         assert [problem.row["secret"] for problem in task(tmp_path, flags).train.problems] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([], "^error: --other .*b.jsonl: has no usable rows"), (secrets(0), "also occurs in --other; evaluate")],
+)
+def test_errors_call_an_evaluation_set_by_the_flag_that_named_it(tmp_path, monkeypatch, rows, message):
+    monkeypatch.setattr(settings.Args, "evaluation_flag", "--other")
+    flags = f"--data {write(tmp_path / 'a.jsonl', secrets(0))} --eval-data {write(tmp_path / 'b.jsonl', rows)}"
+    with pytest.raises(SystemExit, match=message):
+        task(tmp_path, f"{flags} --eval-every 1 --answer-key secret")
+
+
 def test_prepare_keeps_distinct_rows_if_asked(tmp_path):
     source = write(tmp_path / "a.jsonl", secrets(0, 1, 0))
     prepare.main([str(source), "--answer-key", "none", "--distinct-rows", "--out", str(tmp_path / "b.jsonl")])
@@ -85,7 +98,7 @@ def test_an_own_reward_gets_a_list_of_tests_as_written_unless_it_refuses_one(tmp
 
 def test_a_given_prompt_over_the_limit_is_an_error_unless_it_may_be_cut(tmp_path):
     dropping, cutting = (task(tmp_path, f"--max-prompt-tokens 8 --long-prompts {how}") for how in ("drop", "cut"))
-    fits, too_long = (prepare.Problem(digits, "1", {}) for digits in ("12345678", "123456789"))
+    fits, too_long = (Problem(digits, "1", {}) for digits in ("12345678", "123456789"))
     assert dropping.tokenizer.decode(dropping.encode(fits)) == "12345678"
     assert cutting.tokenizer.decode(cutting.encode(too_long)) == "23456789"
     with pytest.raises(SystemExit, match="'123456789' is over --max-prompt-tokens 8.*--long-prompts cut"):

@@ -6,12 +6,12 @@ from typing import Any
 
 from plain_rlvr.data.cells import as_text, from_text
 
-_Options = dict[str, Any]
-"""Each option's cell, by its label."""
+_CellsByLabel = dict[str, Any]
+"""A question's options, as in {"A": "cat", "B": "dog"}."""
 _LABEL = re.compile(r"\(?([A-Z])\s?[.):]\s*(.*)", re.DOTALL)
 
 
-def read_options(cell: Any) -> _Options:
+def read_options(cell: Any) -> _CellsByLabel:
     """The options in a cell that holds a list or dict, or {} for any other cell. Unlabelled options get letters."""
     options = from_text(cell)
     if isinstance(options, dict) and all(isinstance(options.get(key), list) for key in ("label", "text")):
@@ -19,15 +19,15 @@ def read_options(cell: Any) -> _Options:
     elif isinstance(options, list) and all(isinstance(x, dict) and {"label", "text"} <= x.keys() for x in options):
         options = {option["label"]: option["text"] for option in options}
     elif isinstance(options, list) and len(options) <= len(string.ascii_uppercase):
-        own = {match[1]: match[2] for option in options if (match := _LABEL.fullmatch(as_text(option)))}
+        labelled = {match[1]: match[2] for option in options if (match := _LABEL.fullmatch(as_text(option)))}
         options = dict(zip(string.ascii_uppercase, options, strict=False))
-        options = own if list(own) == list(options) else options
+        options = labelled if list(labelled) == list(options) else options
     if not isinstance(options, dict) or any(len(str(label)) != 1 for label in options):
         return {}
     return {str(label): option for label, option in options.items()}
 
 
-def add_options(question: str, options: _Options) -> str:
+def add_options(question: str, options: _CellsByLabel) -> str:
     """Append the non-empty options, unless the question already shows them."""
     texts = {label: as_text(option) for label, option in options.items() if as_text(option)}
     if all(re.search(rf"\b{re.escape(label)}\W{{1,4}}{re.escape(text)}", question) for label, text in texts.items()):
@@ -35,7 +35,7 @@ def add_options(question: str, options: _Options) -> str:
     return "\n".join([question, *(f"{label}. {text}" for label, text in texts.items())])
 
 
-def label_of(answer: str, written: Any, options: _Options) -> tuple[str, bool]:
+def label_of(answer: str, written: Any, options: _CellsByLabel) -> tuple[str, bool]:
     """The label that an answer means, and whether it was an index from 0. Raises ValueError if that is not clear.
 
     The answer may be a label, an option's text or an index. `written` is its cell in the file: a number there is an

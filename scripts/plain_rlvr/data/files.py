@@ -9,28 +9,24 @@ import contextlib
 import csv
 import functools
 import gzip
-import hashlib
 import io
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from plain_rlvr.console import user_error
 
-MAX_ROW_SIZE = 64_000_000
-"""The largest row, in characters of a text file or bytes of an Arrow table."""
-MAX_DEPTH = 200
-"""The deepest nesting of JSON. Copying a deeper value could exceed Python's recursion limit."""
+MAX_ROW_SIZE = 64_000_000  # in characters of a text file, or bytes of an Arrow table
+MAX_DEPTH = 200  # of JSON: copying a deeper value could exceed Python's recursion limit
 SPLIT_WORD = re.compile("train|test|validation|valid|val|dev|eval")
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]
-"""Each row with its place, such as `line 7`."""
+Rows = Iterator[tuple[str, Row]]  # each row with its place, such as `line 7`
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 # Joined files have byte-order marks in the middle, and some Windows programs end a file with Ctrl-Z.
@@ -54,23 +50,15 @@ class Source:
     """A data source as the user named it. `notes` collects the reader's decisions for the report."""
 
     name: str
-    flag: str = "--data"
-    header_names: Collection[str] = ()
-    """Known column names, normalised by `fold`. They distinguish a table's header from a title above it."""
-    on_repeat: Callable[[str], None] | None = None
-    """If set, a JSON line that copies an earlier one is not parsed again: this is called with its place instead."""
-    encoding: str | None = None
-    """That of the files that are not Unicode."""
+    flag: str = "--data"  # what errors call it
+    is_evaluation: bool = False  # it prefers a test split, and keeps rows without an answer
+    template_is_optional: bool = False  # it ignores a --prompt-template whose columns it lacks
+    header_names: Collection[str] = ()  # known column names, folded, which tell a header from a title
+    encoding: str | None = None  # of its files that are not Unicode
     notes: list[str] = field(default_factory=list)
-    split: str | None = None
-    """The split that is being read, known from the first row on. None if the source has no splits."""
-
-    @property
-    def is_evaluation(self) -> bool:
-        return self.flag == "--eval-data"
+    split: str | None = None  # known from the first row on; None if the source has no splits
 
     def fail(self, cause: str, advice: str) -> NoReturn:
-        """Stop with a message for the user and no traceback."""
         raise user_error(f"{self.flag} {self.name}: {cause}; {advice}")
 
 
@@ -88,7 +76,6 @@ JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
 
 
 def parse_json(text: str) -> Any:
-    """Parse JSON, keeping the spelling of its numbers."""
     check_depth(text)
     return JSON.decode(text)
 
@@ -114,6 +101,14 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
+def numbered(rows: Iterable[Row], first: int = 1) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, first))
+
+
+def is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
 def refuse_large_row(source: Source, place: str) -> NoReturn:
     advice = "shorten or remove that row; if it is JSON of many rows, name their columns with --prompt-key"
     source.fail(f"{place} is over the limit of {MAX_ROW_SIZE / 1e6:g} MB for one row", advice)
@@ -126,14 +121,14 @@ def _split_name(name: str) -> str:
 
 def choose_split(source: Source, splits: Collection[str], requested: str | None) -> str:
     """Return the requested split, else the usual one for training or evaluation, else the only one."""
-    usual = ["test", "validation", "val", "valid", "dev", "eval"] if source.is_evaluation else ["train"]
+    wanted = ["test", "validation", "val", "valid", "dev", "eval"] if source.is_evaluation else ["train"]
+    if requested:
+        wanted = [requested, _split_name(requested)]
     spellings = {_split_name(split): split for split in splits} | {split: split for split in splits}
-    found = [name for name in ([requested, _split_name(requested)] if requested else usual) if name in spellings]
+    found = [name for name in wanted if name in spellings]
     if not found and (requested or len(splits) != 1):
-        source.fail(
-            f"has no split named {requested or usual[0]!r}",
-            f"end the name with one of {', '.join(':' + split for split in splits)}",
-        )
+        offered = ", ".join(f":{split}" for split in splits)
+        source.fail(f"has no split named {wanted[0]!r}", f"end the name with one of {offered}")
     source.split = spellings[found[0]] if found else next(iter(splits))
     if not requested:
         source.notes.append(f"split: {source.split}")
@@ -141,13 +136,13 @@ def choose_split(source: Source, splits: Collection[str], requested: str | None)
 
 
 def read(source: Source, path: Path, split: str | None = None) -> Rows:
-    """Yield a file's rows. The format is detected from the content, since extensions are often wrong."""
+    """Yield a file's rows. The format is detected from the content, since a suffix may be wrong or missing."""
     with _open(path) as file:
         start = file.read(4)
     if start == b"PAR1":
         yield from _parquet(source, path)
         return
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh9")):
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh9"):
         source.fail("is a spreadsheet or an archive", "save it as CSV, or unpack it (only gzip is read as it is)")
     encoding = encoding_of(source, path)
     if not encoding.startswith("utf-8"):
@@ -158,10 +153,8 @@ def read(source: Source, path: Path, split: str | None = None) -> Rows:
         if head.startswith("version https://git-lfs"):
             source.fail("is a Git LFS pointer, not the data", "run `git lfs pull`")
         if ".parquet" in path.suffixes or head[:100].count("\0") > 2:
-            source.fail(
-                "is not a valid JSONL, JSON, Parquet, CSV or TSV file, or is UTF-16 without a byte-order mark",
-                "download it again, save it as UTF-8, or give its --encoding",
-            )
+            cause = "is not a valid JSONL, JSON, Parquet, CSV or TSV file, or is UTF-16 without a byte-order mark"
+            source.fail(cause, "download it again, save it as UTF-8, or give its --encoding")
         if re.match(r"\[\s*[\[{\]]|\{ *\n", head):
             yield from _json_rows(source, _json_document(source, text), split)
         elif re.match(r'\{\s*"', head) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes):
@@ -201,8 +194,7 @@ def read_arrow(source: Source, batches: Iterable[Any]) -> Rows:
             for index in range(len(batch)):
                 if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
                     refuse_large_row(source, f"row {first + index}")
-        for number, row in enumerate(batch.to_pylist(), first):
-            yield f"row {number}", row
+        yield from numbered(batch.to_pylist(), first)
         first += len(batch)
 
 
@@ -241,7 +233,8 @@ def _json_texts(source: Source, text: io.TextIOWrapper, *, by_line: bool) -> Ite
     Each row has a known column or, in pandas' layout, an index. So text without such a key lies inside one row.
     """
     read_piece = text.readline if by_line else text.read
-    pieces, line, row_size = [], 1, 0
+    pieces = []
+    line, row_size = 1, 0
     while piece := read_piece(_CHUNK_SIZE):
         pieces.append(piece)
         if by_line and piece.endswith("\n"):
@@ -258,17 +251,10 @@ def _json_texts(source: Source, text: io.TextIOWrapper, *, by_line: bool) -> Ite
 
 
 def _json_lines(source: Source, text: io.TextIOWrapper, split: str | None) -> Iterator[tuple[str, Any]]:
-    seen: set[bytes] = set()
     for number, line in enumerate(_json_texts(source, text, by_line=True), 1):
         line = line.strip(_BLANK + ",")
         if not line:
             continue
-        if source.on_repeat:
-            digest = hashlib.sha256(line.encode()).digest()[:15]
-            if digest in seen:
-                source.on_repeat(f"line {number}")
-                continue
-            seen.add(digest)
         try:
             value = parse_json(line)
         except ValueError as error:
@@ -280,7 +266,8 @@ def _json_lines(source: Source, text: io.TextIOWrapper, split: str | None) -> It
 
 def _json_document(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str, Any]]:
     """Read an array of rows, or indented objects one after another. Unlike JSONL, the whole file is held at once."""
-    document, values, end = next(_json_texts(source, text, by_line=False)), [], 0
+    document = next(_json_texts(source, text, by_line=False))
+    values, end = [], 0
     try:
         check_depth(document)
         while (start := _BETWEEN_JSON_VALUES.match(document, end).end()) < len(document):  # type: ignore[union-attr]
@@ -288,20 +275,18 @@ def _json_document(source: Source, text: io.TextIOWrapper) -> Iterator[tuple[str
             values += value if isinstance(value, list) else [value]
     except ValueError as error:
         _refuse_json(source, getattr(error, "lineno", 1), error)
-    return ((f"row {number}", value) for number, value in enumerate(values, 1))
+    return numbered(values)
 
 
 def _refuse_json(source: Source, line: int, error: Exception) -> NoReturn:
-    source.fail(
-        f"line {line} is not valid JSON ({getattr(error, 'msg', first_line(error))})",
-        "fix or remove it, or check that the copy is complete",
-    )
+    cause = getattr(error, "msg", first_line(error))
+    source.fail(f"line {line} is not valid JSON ({cause})", "fix or remove it, or check that the copy is complete")
 
 
 def _json_rows(source: Source, values: Iterable[tuple[str, Any]], split: str | None, may_wrap: bool = True) -> Rows:
     """Yield each JSON object as a row. Objects that hold many rows are unwrapped, until the first that does not."""
     for place, value in values:
-        if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
+        if is_list_of_dicts(value):
             value = {"messages": value}  # Open-Reasoner-Zero's rows
         if not isinstance(value, dict):
             source.fail(f"{place} is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
@@ -317,8 +302,7 @@ def _unwrap(source: Source, value: Row, split: str | None) -> list[Row] | None:
     """Return the rows of `{"data": [rows]}`, `{split: rows}`, `{id: row}` or pandas' `{column: {index: cell}}`."""
 
     def is_table(rows: Any) -> bool:
-        is_rows = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
-        return bool(is_rows) and any(fold(key) in source.header_names for key in rows[0])
+        return is_list_of_dicts(rows) and any(fold(key) in source.header_names for key in rows[0])
 
     tables = {key: rows for key, rows in value.items() if is_table(rows)}
     splits = {}
@@ -328,13 +312,14 @@ def _unwrap(source: Source, value: Row, split: str | None) -> list[Row] | None:
     if any(map(is_table, splits.values())):
         tables |= splits  # An empty split counts too, or another one would be read in its place.
     known = [key for key in value if fold(key) in source.header_names and key not in tables]
-    if not known or (known == ["description"] and len(splits) > 1):
+    if not known or (known == ["description"] and len(splits) > 1):  # a set's description is not a row's
         if len(tables) > 1 or tables.keys() & splits.keys():
             return tables[choose_split(source, tables, split or source.split)]
         if tables:
             return next(iter(tables.values()))
         return list(value.values()) if is_table(list(value.values())) else None
-    if len(known) > 1 and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
+    is_indexed = all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values())
+    if len(known) > 1 and is_indexed:
         return [{key: cells.get(index) for key, cells in value.items()} for index in value[known[0]]]
     return None
 
@@ -343,12 +328,12 @@ def _unwrap(source: Source, value: Row, split: str | None) -> list[Row] | None:
 
 
 def _table(source: Source, text: io.TextIOWrapper) -> Rows:
-    delimiter, header_line = _find_header(source, itertools.islice(_lines(source, text), _HEADER_SEARCH_LINES))
+    delimiter, header_line = _find_header(source, text)
     if header_line > 1:
         source.notes.append(f"header: line {header_line}; the lines above it were skipped")
-    line, size = header_line, 0  # of the record that is being read
+    line, size = header_line, 0  # of the row that is being read, which may span several lines
 
-    def record_lines() -> Iterator[str]:
+    def row_lines() -> Iterator[str]:
         nonlocal size
         for part in itertools.islice(_lines(source, text), header_line - 1, None):
             size += len(part)
@@ -356,43 +341,42 @@ def _table(source: Source, text: io.TextIOWrapper) -> Rows:
                 refuse_large_row(source, f"line {line}")
             yield part
 
-    def read_records(quoting: Any) -> Iterator[list[str]]:
+    def read_cells(quoting: Any) -> Iterator[list[str]]:
         nonlocal line, size
         line, size = header_line, 0
-        reader = csv.reader(record_lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        reader = csv.reader(row_lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
         for cells in reader:
             yield cells
             line, size = header_line + reader.line_num, 0
 
     csv.field_size_limit(MAX_ROW_SIZE)
-    literal_quotes = delimiter == "\t" and _has_bare_quotes(read_records(csv.QUOTE_MINIMAL))
+    literal_quotes = delimiter == "\t" and _has_bare_quotes(read_cells(csv.QUOTE_MINIMAL))
     if literal_quotes:
         source.notes.append("quotation marks were read as text, since they do not enclose whole cells")
-    records = read_records(csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL)
+    table = read_cells(csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL)
     try:
-        header = [name.strip(_BLANK) for name in next(records, [])]
+        header = [name.strip(_BLANK) for name in next(table, [])]
         for name, count in Counter(header).items():
             if count > 1 and fold(name) in source.header_names:
                 source.fail(f"line {line} names the column {name!r} twice", "rename one of them")
         while header and not header[-1]:
             header.pop()
-        for cells in records:
+        for cells in table:
             if any(cell.strip(_BLANK) for cell in cells[len(header) :]):
-                source.fail(
-                    f"line {line} has {len(cells)} cells, but the header has {len(header)}",
-                    f"put double quotes around cells that hold {_DELIMITERS[delimiter]}",
-                )
-            stripped = [cell.strip(_BLANK) for cell in cells[: len(header)]]
-            if any(stripped) and stripped != header:
-                yield f"line {line}", dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+                cause = f"line {line} has {len(cells)} cells, but the header has {len(header)}"
+                source.fail(cause, f"put double quotes around cells that hold {_DELIMITERS[delimiter]}")
+            del cells[len(header) :]
+            stripped = [cell.strip(_BLANK) for cell in cells]
+            if any(stripped) and stripped != header:  # joined files repeat their header
+                yield f"line {line}", dict(itertools.zip_longest(header, cells, fillvalue=""))
     except csv.Error:
         source.fail(f"line {line} has a stray or unclosed quote", 'close it, and write a quote inside a cell as ""')
 
 
-def _find_header(source: Source, lines: Iterable[str]) -> tuple[str, int]:
+def _find_header(source: Source, text: io.TextIOWrapper) -> tuple[str, int]:
     """Return the delimiter and number of the first line that names two known columns, else of the likeliest line."""
     best, best_rank = (",", 1), (0, False)
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(itertools.islice(_lines(source, text), _HEADER_SEARCH_LINES), 1):
         for delimiter in _DELIMITERS:
             names = [fold(name).strip('"') for name in line[:_HEADER_SEARCH_WIDTH].split(delimiter)]
             known = sum(name in source.header_names for name in names)
@@ -404,10 +388,10 @@ def _find_header(source: Source, lines: Iterable[str]) -> tuple[str, int]:
     return best
 
 
-def _has_bare_quotes(records: Iterable[list[str]]) -> bool:
-    """Spreadsheets quote TSV cells as in CSV, while scripts that join cells with tabs leave quotes as they are."""
+def _has_bare_quotes(table: Iterable[list[str]]) -> bool:
+    """Tell whether a TSV file's quotes are text. A spreadsheet quotes cells as in CSV, but a script may not."""
     try:
-        for _ in records:
+        for _ in table:
             pass
     except csv.Error as error:
         return "expected after" in str(error)

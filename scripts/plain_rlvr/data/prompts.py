@@ -4,23 +4,25 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date
 from typing import Any
 
 from plain_rlvr.console import require, user_error
 from plain_rlvr.data.cells import ChatFormat, Problem, Prompt, as_messages, map_arguments
 from plain_rlvr.data.templates import read_template
+from plain_rlvr.settings import PromptArgs
 
 THINKING_TAGS = {"<think>": "<think>", "</think>": "</think>", "[THINK]": "<think>", "[/THINK]": "</think>"}
 """Each model's spelling, and the one that rewards see."""
 _MARK = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from finding that token.
 _BREAK = "\ufdd1"  # likewise for other added tokens, which stay text only if they are tokenised in two parts
-_OWN_WORDS = "\ufdd2"  # stands for what the model wrote
+_MODEL_WORDS = "\ufdd2"  # stands for what the model wrote
 
 
-def chat_format(template: str, kwargs: str, continues: bool, day: str | None = None) -> ChatFormat:
+def chat_format(args: PromptArgs) -> ChatFormat:
     """Read --chat-template, --chat-template-kwargs, --continue-final-message and --template-date."""
+    template, kwargs, day = args.chat_template, args.chat_template_kwargs, args.template_date
     try:
         today = date.fromisoformat(day) if day else date.today()
     except ValueError:
@@ -33,7 +35,7 @@ def chat_format(template: str, kwargs: str, continues: bool, day: str | None = N
     require(isinstance(variables, dict), f"--chat-template-kwargs {kwargs} is not a JSON object such as {example}")
     text = template if template in ("auto", "none") else read_template(template, "--chat-template")
     require(text.strip(), f"--chat-template {template} is empty")
-    return ChatFormat(text, variables, continues, today)
+    return ChatFormat(text, variables, args.continue_final_message, today)
 
 
 def encode(problem: Problem, tokenizer: Any, max_prompt_tokens: int) -> list[int]:
@@ -46,10 +48,11 @@ def encode(problem: Problem, tokenizer: Any, max_prompt_tokens: int) -> list[int
 
 
 def render(problem: Problem, tokenizer: Any) -> str:
-    """The prompt as text. Without a template, a lone question stays plain and a dialogue gets role labels."""
+    """Write the prompt as text. Without a template, a lone question stays plain and a dialogue gets role labels."""
     messages, chat = as_messages(problem.prompt), problem.chat
-    if len(messages) == 1 and (chat.template == "none" or is_templated(messages[0]["content"], tokenizer, chat)):
-        return messages[0]["content"]
+    first = messages[0]["content"]
+    if len(messages) == 1 and (chat.template == "none" or first.lstrip().startswith(turn_markers(tokenizer, chat))):
+        return first
     if tokenizer is not None and chat.template != "none":
         messages = [{**message, "content": _mark_control_tokens(message, tokenizer, chat)} for message in messages]
     continues = messages[-1]["role"] == "assistant" and chat.continues
@@ -58,8 +61,10 @@ def render(problem: Problem, tokenizer: Any) -> str:
         messages = fit_arguments(messages, tokenizer, chat)
         return _apply_template(messages, tokenizer, chat, tools=problem.tools, **options)
     if len(messages) == 1:
-        bos, text = getattr(tokenizer, "bos_token", None) or "", messages[0]["content"]
-        return f"{bos}{text.removeprefix(_marked(bos))}\n" if bos and text.startswith(_marked(bos)) else f"{text}\n"
+        text, bos = messages[0]["content"], getattr(tokenizer, "bos_token", None)
+        if bos and text.startswith(_marked(bos)):  # a BOS that begins the question stays a BOS
+            text = bos + text.removeprefix(_marked(bos))
+        return f"{text}\n"
     dialogue = "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
     return dialogue if continues else f"{dialogue}\n\nAssistant:"
 
@@ -67,25 +72,28 @@ def render(problem: Problem, tokenizer: Any) -> str:
 def encode_reply(
     messages: list[dict[str, Any]], tokenizer: Any, chat: ChatFormat, stop_ids: list[int], room: int, last_id: int
 ) -> list[int] | None:
-    """The ids between the model's `last_id` and its next turn, or None if they take `room` tokens or more.
+    """Return the ids between the model's `last_id` and its next turn, or None if they take `room` tokens or more.
 
     Some templates rewrite earlier turns, so the messages are rendered after a fixed short dialogue, not the real one.
     """
-    added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.special]
-    tags = re.compile("|".join(re.escape(token) for token in added if token[0] in "<[") or "(?!)")
-    texts = [tags.sub(lambda tag: tag[0][0] + _BREAK + tag[0][1:], x["content"]) for x in messages]
-    messages = [{**x, "content": text.replace(_OWN_WORDS, "")} for x, text in zip(messages, texts, strict=True)]
+    tags = _any_of(_plain_tags(tokenizer))
+    messages = [dict(message) for message in messages]
+    for message in messages:
+        content = tags.sub(lambda tag: _marked(tag[0], _BREAK), message["content"])
+        message["content"] = content.replace(_MODEL_WORDS, "")
     if chat.template == "none":
         text = "".join(_mark_control_tokens(message, tokenizer, chat) for message in messages)
     else:
         text = _after_a_turn(messages, tokenizer, chat)
-    stops = re.compile("|".join(map(re.escape, filter(None, tokenizer.convert_ids_to_tokens(stop_ids)))) or "(?!)")
+    stops = _any_of(token for token in tokenizer.convert_ids_to_tokens(stop_ids) if token)
     start, skipped = 0, 0
     if stop := stops.search(text):
-        # The model's stop token stands for the template's. But after a STOP string there is none, and where a template
-        # ends no turn, as GLM's, its stop token is the reply's role.
-        ends_turns = stops.search(_sample_dialogue(["user", "assistant"], tokenizer, chat).rpartition("'s words")[2])
-        is_written = last_id in stop_ids if ends_turns else last_id == tokenizer.convert_tokens_to_ids(stop[0])
+        # If the model wrote a stop token, the template's is skipped. After a STOP string it wrote none.
+        sample = _sample_dialogue(["user", "assistant"], tokenizer, chat)
+        if stops.search(sample.rpartition("'s words")[2]):
+            is_written = last_id in stop_ids
+        else:  # GLM's template ends no turn, and its stop token is the role of the reply
+            is_written = last_id == tokenizer.convert_tokens_to_ids(stop[0])
         start, skipped = stop.start(), int(is_written)
     for end in (100 * (room + 1), None):  # of a huge reply, the start is enough to know that it does not fit
         # The stop token is tokenised too and then dropped, since a tokenizer may treat the start of a text specially.
@@ -96,19 +104,20 @@ def encode_reply(
 
 
 def encode_own_words(text: str, tokenizer: Any, chat: ChatFormat) -> list[int]:
-    """Text that stands in the model's own turn. Its thinking tags become tokens, and other control tokens stay text."""
+    """Tokenise text for the model's turn. Thinking tags become tokens, and other control tokens stay text."""
     return _tokenise(_mark_control_tokens({"role": "assistant", "content": text}, tokenizer, chat), tokenizer)
 
 
 def _after_a_turn(messages: list[dict[str, Any]], tokenizer: Any, chat: ChatFormat) -> str:
-    """All that the template writes after the last words of a made-up turn of the model, which the messages answer."""
-    starts = [[{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _OWN_WORDS}]]
+    """Render `messages` after a made-up turn of the model, and return all that follows that turn's words."""
+    starts = [[{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _MODEL_WORDS}]]
     if messages[0]["role"] == "tool":  # some templates show a tool's output only after a call, and others show no calls
-        function = {"name": messages[0].get("name", "tool"), "arguments": {"text": _OWN_WORDS}}
+        function = {"name": messages[0].get("name", "tool"), "arguments": {"text": _MODEL_WORDS}}
         starts.insert(0, dialogue_with_call(function))
         messages = [{"tool_call_id": f"call{index:05}", **message} for index, message in enumerate(messages)]
     for start in starts:
-        if text := render(Problem([*start, *messages], None, {}, chat), tokenizer).partition(_OWN_WORDS)[2]:
+        dialogue = render(Problem([*start, *messages], None, {}, chat), tokenizer)
+        if text := dialogue.partition(_MODEL_WORDS)[2]:
             break
     return text
 
@@ -119,40 +128,36 @@ def dialogue_with_call(function: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def fit_arguments(messages: list[dict[str, Any]], tokenizer: Any, chat: ChatFormat) -> list[dict[str, Any]]:
-    """Most templates take a call's arguments as a dict. Others, such as DeepSeek's, get them as JSON text."""
+    """Give tool calls' arguments as JSON text to a template that needs it, such as DeepSeek's. Most take a dict."""
     if not any(message.get("tool_calls") for message in messages) or not _needs_text_arguments(tokenizer, chat):
         return messages
-    return [map_arguments(x, dict, functools.partial(json.dumps, ensure_ascii=False)) for x in messages]
+    to_text = functools.partial(json.dumps, ensure_ascii=False)
+    return [map_arguments(message, dict, to_text) for message in messages]
 
 
 @functools.lru_cache(maxsize=8)
 def _needs_text_arguments(tokenizer: Any, chat: ChatFormat) -> bool:
-    dialogues = (dialogue_with_call({"name": "tool", "arguments": given}) for given in ({"a": 1}, '{"a": 1}'))
-    from_dict, from_text = (try_template(dialogue, tokenizer, chat) for dialogue in dialogues)
+    from_dict = try_template(dialogue_with_call({"name": "tool", "arguments": {"a": 1}}), tokenizer, chat)
+    from_text = try_template(dialogue_with_call({"name": "tool", "arguments": '{"a": 1}'}), tokenizer, chat)
     return '{"a": 1}' in from_text and (not from_dict or "{'a': 1}" in from_dict)
-
-
-def is_templated(text: str, tokenizer: Any, chat: ChatFormat) -> bool:
-    """Whether a text begins as the chat template begins a dialogue."""
-    return text.lstrip().startswith(turn_markers(tokenizer, chat))
 
 
 @functools.lru_cache(maxsize=8)
 def turn_markers(tokenizer: Any, chat: ChatFormat) -> tuple[str, ...]:
-    """The added tokens with which the template's dialogues begin, with and without a BOS before them."""
-    markers, bos = [], getattr(tokenizer, "bos_token", None) or ""
+    """Find the added tokens that begin the template's dialogues, with and without a BOS before them."""
+    bos = getattr(tokenizer, "bos_token", None) or ""
+    markers = []
     for roles in (["user"], ["system", "user"]):
         text = _sample_dialogue(roles, tokenizer, chat)
-        markers.append(
-            text and (_added_token_at(text.removeprefix(bos), tokenizer) or _added_token_at(text, tokenizer))
-        )
-    return tuple(start + marker for marker in markers if marker for start in ("", bos))
+        if marker := _added_token_at(text.removeprefix(bos), tokenizer) or _added_token_at(text, tokenizer):
+            markers += [marker, bos + marker]
+    return tuple(markers)
 
 
 def end_of_turn(tokenizer: Any, chat: ChatFormat) -> list[int]:
-    """The added token, if any, with which the template ends the model's turn."""
-    text = _sample_dialogue(["user", "assistant"], tokenizer, chat)
-    token = _added_token_at(text.rpartition("assistant's words")[2], tokenizer) if "assistant's words" in text else ""
+    """Find the added token, if any, with which the template ends the model's turn."""
+    _, words, ending = _sample_dialogue(["user", "assistant"], tokenizer, chat).rpartition("assistant's words")
+    token = _added_token_at(ending, tokenizer) if words else ""
     return [tokenizer.convert_tokens_to_ids(token)] if token else []
 
 
@@ -166,12 +171,12 @@ def length_check(tokenizer: Any, limit: int, chat: ChatFormat) -> Callable[[Prob
         return len(_token_ids(Problem(skeleton, None, {}, chat), tokenizer, limit)) + 4 * len(roles)
 
     def is_long(problem: Problem) -> bool:
-        roles, size = [], limit if problem.tools else 0
+        roles = []
+        most_tokens = limit if problem.tools else 0  # only tokenising tells the size of tools and tool calls
         for message in as_messages(problem.prompt):
             roles.append(message["role"])
-            text = message["content"]
-            size += limit if len(message) > 2 else len(text if text.isascii() else text.encode())  # > 2: tool calls
-        return size + template_tokens(*roles) > limit and len(_token_ids(problem, tokenizer, limit)) > limit
+            most_tokens += limit if len(message) > 2 else len(message["content"].encode())
+        return most_tokens + template_tokens(*roles) > limit and len(_token_ids(problem, tokenizer, limit)) > limit
 
     return is_long if tokenizer is not None else lambda problem: False
 
@@ -191,44 +196,59 @@ def _token_ids(problem: Problem, tokenizer: Any, limit: int) -> list[int]:
 
 
 def _tokenise(text: str, tokenizer: Any) -> list[int]:
-    """Special tokens become their ids, but those that bear the mark are spelled out as ordinary text."""
+    """Turn special tokens into their ids, but spell out as ordinary text those that bear `_MARK` or `_BREAK`."""
     pieces = _special_tokens(tokenizer).split(text) if _MARK in text else [text]
-    pieces = [part for piece in pieces for part in piece.split(_BREAK)]
-    plain = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    return [token for piece in pieces for token in plain(piece.replace(_MARK, ""), split_special_tokens=_MARK in piece)]
+    encode_part = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    ids = []
+    for piece in pieces:
+        for part in piece.split(_BREAK):
+            ids += encode_part(part.replace(_MARK, ""), split_special_tokens=_MARK in part)
+    return ids
 
 
 def _mark_control_tokens(message: dict[str, str], tokenizer: Any, chat: ChatFormat) -> str:
-    """Only the model's own turns may hold special tokens, and only its thinking tags."""
+    """Mark the control tokens in a message, so that they stay text. The model's own turns keep their thinking tags."""
     kept = THINKING_TAGS if message["role"] == "assistant" else ()
     pieces = _special_tokens(tokenizer).split(message["content"])
     pieces[1::2] = [token if token in kept else _marked(token) for token in pieces[1::2]]
     text = "".join(pieces)
     for token in _plain_turn_tokens(tokenizer, chat):
-        text = text.replace(token, token[0] + _BREAK + token[1:])
+        text = text.replace(token, _marked(token, _BREAK))
     return text
 
 
 @functools.lru_cache(maxsize=8)
 def _plain_turn_tokens(tokenizer: Any, chat: ChatFormat) -> list[str]:
-    """Added tokens that the template builds turns from, although they are not marked as special."""
+    """List the tags that the template builds turns from, although they are not marked as special."""
     dialogue = _sample_dialogue(["user", "assistant", "user"], tokenizer, chat)
-    added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.special]
-    return [token for token in added if token in dialogue and token[0] in "<[" and token not in THINKING_TAGS]
+    return [tag for tag in _plain_tags(tokenizer) if tag in dialogue and tag not in THINKING_TAGS]
 
 
-def _marked(token: str) -> str:
-    return token[0] + _MARK + token[1:]
+def _plain_tags(tokenizer: Any) -> list[str]:
+    """List the added tokens that look like tags, such as `<tool_call>`, but are not marked as special."""
+    added = tokenizer.added_tokens_decoder.values()
+    return [token.content for token in added if not token.special and token.content[0] in "<["]
+
+
+def _marked(token: str, mark: str = _MARK) -> str:
+    return token[0] + mark + token[1:]
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern:
+    pattern = "|".join(map(re.escape, texts)) or "(?!)"  # with no texts, it never matches
+    return re.compile(f"({pattern})")
 
 
 @functools.lru_cache(maxsize=8)
 def _special_tokens(tokenizer: Any) -> re.Pattern:
     tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+    return _any_of(sorted(tokens, key=len, reverse=True))
 
 
 def _added_token_at(text: str, tokenizer: Any) -> str:
-    found = [token for token in tokenizer.get_added_vocab() if token.strip() and text.lstrip().startswith(token)]
+    """Return the longest added token that begins `text`, or ""."""
+    tokens = tokenizer.get_added_vocab() if text else ()
+    found = [token for token in tokens if token.strip() and text.lstrip().startswith(token)]
     return max(found, key=len, default="")
 
 
@@ -243,7 +263,7 @@ def _sample_dialogue(roles: list[str], tokenizer: Any, chat: ChatFormat) -> str:
 
 
 def try_template(messages: list[dict[str, Any]], tokenizer: Any, chat: ChatFormat, **options: Any) -> str:
-    """How the template writes made-up messages. Empty if it refuses them, or if there is no template."""
+    """Render made-up messages. The text is empty if the template refuses them, or if there is no template."""
     try:
         return _apply_template(messages, tokenizer, chat, **options) if _has_template(tokenizer, chat) else ""
     except SystemExit:

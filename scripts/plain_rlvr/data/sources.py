@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,11 +31,16 @@ def short_names(sources: Sequence[str]) -> dict[str, str]:
 
     options = {source: spellings(source) for source in sources}
     uses = Counter(name for names in options.values() for name in set(names))
-    return {source: next((name for name in names if uses[name] == 1), names[0]) for source, names in options.items()}
+    chosen = {}
+    for source, names in options.items():
+        unique = [name for name in names if uses[name] == 1]
+        chosen[source] = (unique or names)[0]
+    return chosen
 
 
 def is_on_hub(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not _DATA_SUFFIX.search(name) and not Path(name.partition(":")[0]).exists()
+    looks_like_id = _HUB_ID.fullmatch(name) is not None and not _DATA_SUFFIX.search(name)
+    return looks_like_id and not Path(name.partition(":")[0]).exists()
 
 
 def is_function(name: str) -> bool:
@@ -47,32 +52,23 @@ def read(source: Source) -> Rows:
     """Yield the rows of a file, a folder, a function, a Hub data set or the built-in word problems, in order."""
     path = Path(source.name).expanduser()
     location, _, split = str(path).rpartition(":")
-    hub_id = _HUB_ID.fullmatch(source.name)
     try:
         if source.name.partition(":")[0] == "word-problems":
-            yield from _word_problems(source)
+            split = choose_split(source, ["train", "test"], source.name.partition(":")[2])
+            yield from files.numbered(word_problems.rows(split))
         elif is_function(source.name):
             lines = (functions.shared.get(source.name) or functions.json_lines(source)).splitlines()
-            yield from ((f"row {number}", files.parse_json(line)) for number, line in enumerate(lines, 1))
+            yield from files.numbered(map(files.parse_json, lines))
         elif path.is_file() or (source.name and path.is_dir()):
             yield from _local(source, path, None)
         elif location and Path(location).exists():
             yield from _local(source, Path(location), split)
-        elif hub_id and not _DATA_SUFFIX.search(source.name):
+        elif (hub_id := _HUB_ID.fullmatch(source.name)) and not _DATA_SUFFIX.search(source.name):
             yield from _hub(source, *hub_id.groups())
         else:
             source.fail("no such file or folder", "check the path, or give a Hub id as org/name[:config][:split]")
     except (OSError, EOFError, ValueError, zlib.error) as error:
         source.fail(f"cannot be read ({first_line(error)})", "check its permissions, and that the copy is complete")
-
-
-# Data sets with splits
-
-
-def _word_problems(source: Source) -> Rows:
-    split = choose_split(source, ["train", "test"], source.name.partition(":")[2])
-    for number, row in enumerate(word_problems.rows(split), 1):
-        yield f"row {number}", row
 
 
 def _hub(source: Source, repository: str, config: str | None, split: str | None) -> Rows:
@@ -87,19 +83,19 @@ def _hub(source: Source, repository: str, config: str | None, split: str | None)
         if source.is_evaluation:
             advice += ", or train without evaluation: --eval-every 0"
         source.fail(f"is not a local path and could not be loaded from the Hub ({first_line(error)})", advice)
-    yield from _dataset(source, splits[choose_split(source, list(splits), split)])
+    return _dataset(source, splits, split)
 
 
-def _dataset(source: Source, dataset: Any) -> Rows:
-    """Read a `datasets.Dataset`."""
-    yield from files.read_arrow(source, dataset.with_format("arrow").iter(files.BATCH_ROWS))
-
-
-# Files and folders
+def _dataset(source: Source, dataset: Any, split: str | None) -> Rows:
+    """Read a `datasets.Dataset`, or one split of a `DatasetDict`."""
+    if isinstance(dataset, dict):
+        dataset = dataset[choose_split(source, list(dataset), split)]
+    return files.read_arrow(source, dataset.with_format("arrow").iter(files.BATCH_ROWS))
 
 
 def _local(source: Source, path: Path, split: str | None) -> Rows:
-    for row in _folder(source, path, split) if path.is_dir() else files.read(source, path, split):
+    read_rows = _folder if path.is_dir() else files.read
+    for row in read_rows(source, path, split):
         if split and not source.split:
             source.fail("has no splits", f"remove :{split}")
         yield row
@@ -107,22 +103,16 @@ def _local(source: Source, path: Path, split: str | None) -> Rows:
 
 def _folder(source: Source, folder: Path, split: str | None) -> Rows:
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-        return _saved_dataset(source, folder, split)
+        import datasets
+
+        try:
+            dataset = datasets.load_from_disk(str(folder))
+        except (ValueError, KeyError, IndexError) as error:
+            source.fail(f"is a damaged or empty save_to_disk folder ({first_line(error)})", "save it again")
+        return _dataset(source, dataset, split)
     if questions := sorted([*folder.glob("question.txt"), *folder.glob("*/question.txt")]):
         return ((f"folder {path.parent.name}", _apps_problem(source, path.parent)) for path in questions)
     return _data_files(source, folder, split)
-
-
-def _saved_dataset(source: Source, folder: Path, split: str | None) -> Rows:
-    import datasets
-
-    try:
-        dataset = datasets.load_from_disk(str(folder))
-    except (ValueError, KeyError, IndexError) as error:
-        source.fail(f"is a damaged or empty save_to_disk folder ({first_line(error)})", "save it again")
-    if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[choose_split(source, list(dataset), split)]
-    return _dataset(source, dataset)
 
 
 def _apps_problem(source: Source, folder: Path) -> Row:
@@ -144,7 +134,8 @@ def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
     by_split: dict[str, list[Path]] = {}
     joined = _joined_splits(data)
     for path in data:
-        named = _SPLIT.findall(re.sub("(?<=[a-z])(?=[A-Z])", " ", str(path)).lower())
+        words = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(path)).lower()  # `mathTest` is two words
+        named = _SPLIT.findall(words)
         by_split.setdefault(named[-1] if named else joined.get(path, "other"), []).append(path)
     if not by_split:
         source.fail("holds no data files", "give a JSONL, JSON, Parquet, CSV or TSV file, or a folder of them")
@@ -155,14 +146,18 @@ def _data_files(source: Source, folder: Path, split: str | None) -> Rows:
             more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
             source.notes.append(f"{label}: {', '.join(map(str, paths[:10]))}{more}")
     for file in chosen:
-        part = replace(source, name=str(folder / file), on_repeat=None, split=None if has_splits else source.split)
+        part = replace(source, name=str(folder / file), split=None if has_splits else source.split)
         for place, row in _local(part, folder / file, None if has_splits else split):
             source.split = source.split or part.split
             yield f"{file} {place}", row
 
 
 def _joined_splits(paths: list[Path]) -> dict[Path, str]:
-    """Splits inside a word, as in `gsm8ktest`. Unlike `contest`, it has a sibling with another split in that place."""
-    found = [(path, x.string[: x.start()], x[0]) for path in paths for x in SPLIT_WORD.finditer(str(path).lower())]
-    splits_after = Counter(start for start, _ in {(start, split) for _, start, split in found})
-    return {path: split for path, start, split in found if splits_after[start] > 1}
+    """Find splits inside words: `gsm8ktest.jsonl` is the test split if the folder also has `gsm8ktrain.jsonl`."""
+    found, splits_after = [], defaultdict(set)
+    for path in paths:
+        for match in SPLIT_WORD.finditer(str(path).lower()):
+            prefix = match.string[: match.start()]
+            found.append((path, prefix, match[0]))
+            splits_after[prefix].add(match[0])
+    return {path: split for path, prefix, split in found if len(splits_after[prefix]) > 1}

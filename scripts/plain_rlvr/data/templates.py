@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -26,36 +25,30 @@ class PromptTemplate:
         import jinja2.sandbox
 
         is_file = os.path.isfile(os.path.expanduser(given))
-        text = read_template(given, "--prompt-template") if is_file else given
+        self.text = read_template(given, "--prompt-template") if is_file else given
         jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_blank_if_null)
         try:
-            self._template = jinja.from_string(text)
+            self._template = jinja.from_string(self.text)
         except jinja2.TemplateSyntaxError as error:
             raise user_error(f"--prompt-template is not valid Jinja in line {error.lineno}: {error}") from None
-        self.names = jinja2.meta.find_undeclared_variables(jinja.parse(text))
+        self.names = jinja2.meta.find_undeclared_variables(jinja.parse(self.text))
         require(self.names, f"--prompt-template {given!r} is no file, or names no column as in '{{{{ question }}}}'")
-        self.text = text
 
     def render(self, row: Row) -> str:
-        """Raises ValueError if the row lacks a name, or the template fails on it in another way."""
+        """Make the row's question. Raises ValueError if the template fails, as on a missing column."""
         try:
             return self._template.render({"row": row, **row})
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"--prompt-template fails ({error}) on the columns {', '.join(map(repr, row))}") from None
 
-    def uses(self, path: list[str]) -> bool:
-        return path[0] in self.names or ("row" in self.names and path[0] in self.text)
+    def fits(self, row: Row) -> bool:
+        try:
+            return bool(self.render(row))
+        except ValueError:
+            return False
 
-
-def placeholder(path: list[str]) -> str:
-    """How a template names a column, or a key inside one."""
-    column, *keys = path
-    start = column if column.isidentifier() else f'row["{column}"]'
-    return "{{ " + start + "".join(f"[{key}]" if key.lstrip("-").isdecimal() else f'["{key}"]' for key in keys) + " }}"
-
-
-def as_flag(template: str) -> str:
-    return f"--prompt-template {shlex.quote(template)}"
+    def uses(self, column: str) -> bool:
+        return column in self.names or ("row" in self.names and column in self.text)
 
 
 def _blank_if_null(value: Any) -> Any:

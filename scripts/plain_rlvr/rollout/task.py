@@ -2,22 +2,23 @@
 
 import math
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from plain_rlvr.console import require, say
-from plain_rlvr.data import overlap, problems, prompts, sources
+from plain_rlvr.data import problems, prompts, sources
 from plain_rlvr.data.cells import Problem
+from plain_rlvr.data.files import Source
+from plain_rlvr.data.rows import RewardNeeds
 from plain_rlvr.model import model_files
 from plain_rlvr.rewards.pool import Pool
 from plain_rlvr.rewards.spec import RewardSpec
 from plain_rlvr.rewards.worker import Result
+from plain_rlvr.rollout import left_out
 from plain_rlvr.rollout.response import Response
 from plain_rlvr.rollout.turns import Turns
-from plain_rlvr.settings import DATA_SETTINGS, Args
-
-_NO_LIMIT = 2**31
+from plain_rlvr.settings import Args
 
 
 class Task:
@@ -42,25 +43,31 @@ class Task:
             self.spec = self.reward.spec
         files = model_files.locate(args.model)
         self.tokenizer, self.vocab_size = files.tokenizer(), files.config().vocab_size
-        self._context = getattr(files.config(), "max_position_embeddings", None) or _NO_LIMIT
-        self.chat = prompts.chat_format(
-            args.chat_template, args.chat_template_kwargs, args.continue_final_message, args.template_date
-        )
+        self._context = getattr(files.config(), "max_position_embeddings", None) or problems.NO_LIMIT
+        self.chat = prompts.chat_format(args)
         self.stop_ids = files.stop_ids(self.tokenizer, self.chat)
         self.turns = Turns(args, self.spec, self.tokenizer, self.chat, self.stop_ids)
-        self._sees_row = self.spec.takes_row or self.turns.has_env or (self.spec.has_reply and self.turns.limit > 1)
+        replies = self.spec.has_reply and self.turns.limit > 1
+        self._needs = RewardNeeds(
+            instruction=self.spec.instruction,
+            tools=self.turns.tools,
+            sees_row=self.spec.takes_row or self.turns.has_env or replies,
+            converts_tests=self.spec.converts_tests,
+            needs_answer=not self.turns.has_env,
+        )
 
         self.train: problems.Problems | None = None
         self.evaluation: dict[str, Sequence[Problem]] = {}
-        self.longest_prompt = args.max_prompt_tokens
-        """The most tokens that a prompt can have, in training or in evaluation."""
-        self._unreadable: dict[bytes, str] = {}  # for evaluation's references that cannot be scored, the reason
-        self._left_out: list[int] = []
+        self.longest_prompt = args.max_prompt_tokens  # in tokens; an evaluation set may raise it
+        self._unreadable: dict[bytes, str] = {}  # why an evaluation reference cannot be scored, by its key
+        self._left_out: set[int] = set()
+        data = [Source(args.data)] if isinstance(args.data, str) else list(map(Source, args.data))
         if launch and replays:
-            self.train = self._load(args.data).without(launch["task"].get("left_out", ()))
+            self.train = self._load(data, args.max_prompt_tokens)
+            self.train.problems.leave_out(set(launch["task"].get("left_out", ())))
         else:
             self.turns.connect(self.reward)
-            self._load_all(launch)
+            self._load_all(data, launch)
 
     def encode(self, problem: Problem, whole: bool = False) -> list[int]:
         """Tokenise a prompt as the model sees it. --max-prompt-tokens is for training; evaluation asks it `whole`."""
@@ -80,19 +87,22 @@ class Task:
         if not self._unreadable:
             return self._call_reward(responses)
         reasons = [self._unreadable.get(problems.short_key(response.problem.answer)) for response in responses]
-        results = iter(self._call_reward([x for x, reason in zip(responses, reasons, strict=True) if not reason]))
+        readable = [response for response, reason in zip(responses, reasons, strict=True) if not reason]
+        results = iter(self._call_reward(readable))
         return [Result(0.0, "error", None, reason) if reason else next(results) for reason in reasons]
 
     def accepts(self, pairs: Sequence[tuple[Response, Response]]) -> list[bool]:
         """Tell for each pair whether its first response is right when the second one's answer is the reference."""
         if self.turns.has_env or not all(isinstance(response.problem.answer, str) for response, _ in pairs):
             return [False] * len(pairs)  # an answer cannot stand in for a game or for code tests
-        posed = [replace(x, problem=replace(x.problem, answer=other.extracted)) for x, other in pairs]
+        posed = []
+        for response, other in pairs:
+            posed.append(replace(response, problem=replace(response.problem, answer=other.extracted)))
         return [result.correct == 1 for result in self._call_reward(posed, retries=False)]
 
     def as_text(self, response: Response) -> dict[str, Any]:
-        """A response as text, with its prompt, reference answer and score. Of several turns, `response` is the last."""
-        record = {
+        """Describe a response with its prompt, reference and score. The key "response" holds only the last turn."""
+        described = {
             "question": response.problem.question,
             "prompt": self.tokenizer.decode(response.prompt_ids.tolist()),
             "response": self.turns.last(response),
@@ -106,17 +116,17 @@ class Task:
             "error": response.result.error,
         }
         if not response.on_policy:
-            record |= {"on_policy": False}
+            described["on_policy"] = False
         if self.turns.limit > 1:
-            record |= {"turns": response.turns, "messages": self.turns.messages(response)}
+            described |= {"turns": response.turns, "messages": self.turns.messages(response)}
         if self.turns.has_env:
-            record |= {"turn_rewards": response.turn_rewards}
-        return record
+            described["turn_rewards"] = response.turn_rewards
+        return described
 
     def describe(self) -> dict[str, Any]:
         """Collect what a replay or a comparison has to know of the reward file and the data, for config.json."""
         return self.spec.to_config() | {
-            "left_out": self._left_out,
+            "left_out": sorted(self._left_out),
             "evaluation_sets": list(self.evaluation),
             "eval_contents": self._evaluation_contents,
         }
@@ -128,51 +138,46 @@ class Task:
         say(f"Evaluating at temperature {args.temperature:g} and top-p {args.eval_top_p:g}, with seed {seed}.")
 
     def _call_reward(self, responses: Sequence[Response], retries: bool = True) -> list[Result]:
-        dialogues, asked = [self.turns.messages(x) for x in responses], [x.problem for x in responses]
-        texts, answers = [dialogue[-1]["content"] for dialogue in dialogues], [problem.answer for problem in asked]
-        rows, questions = [problem.row for problem in asked], [problem.question for problem in asked]
-        earned = [list(filter(None, x.earned)) for x in responses] if self.turns.has_env else None
+        dialogues = [self.turns.messages(response) for response in responses]
+        texts = [dialogue[-1]["content"] for dialogue in dialogues]
+        answers = [response.problem.answer for response in responses]
+        rows = [response.problem.row for response in responses]
+        questions = [response.problem.question for response in responses]
+        earned = [list(filter(None, response.earned)) for response in responses] if self.turns.has_env else None
         return self.reward.score(texts, answers, rows, questions, dialogues, earned, retries=retries)
 
-    def _load_all(self, launch: dict[str, Any] | None) -> None:
+    def _load_all(self, data: list[Source], launch: dict[str, Any] | None) -> None:
         """Read the training and evaluation problems, check them, and leave out what must not be trained on."""
         args = self._args
         if args.data:
-            self.train = self._load(args.data)
+            self.train = self._load(data, args.max_prompt_tokens)
             self.turns.require_tools_shown(self.train.problems)
         sets = {}
-        for source, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
-            sets[name] = self._load(source, is_evaluation=True)
+        is_optional = bool(self.train) or getattr(args, "template_is_optional", False)  # it was written for training
+        for given, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
+            source = Source(given, args.evaluation_flag, is_evaluation=True, template_is_optional=is_optional)
+            sets[name] = self._load([source])
             self.turns.require_tools_shown(sets[name].problems)
             self.evaluation[name] = sets[name].problems[: args.eval_problems]
         self._evaluation_contents = {name: loaded.fingerprint for name, loaded in sets.items()}
         self.longest_prompt = max([args.max_prompt_tokens, *map(self._longest_prompt_of, sets)])
         for name, asked in self.evaluation.items():
-            for place, reason in self._find_unreadable(asked, f"so the score of {name} will be a range").items():
-                self._unreadable[problems.short_key(asked[place].answer)] = reason
+            outcome = f"so the score of {name} will be a range"
+            for index, reason in left_out.unreadable(asked, args, self.reward, self._needs, outcome).items():
+                self._unreadable[problems.short_key(asked[index].answer)] = reason
         if self.train:
-            self._left_out = self._leave_out(self.train, sets, launch)
-            self.train = self.train.without(self._left_out)
+            self._left_out = left_out.choose(self.train, sets, args, self.reward, self._needs, launch)
+            self.train.problems.leave_out(self._left_out)
 
-    def _load(self, source: str | Sequence[str], is_evaluation: bool = False) -> problems.Problems:
-        """Read problems, and print their report."""
-        args = self._args
-        options = {name: getattr(args, name) for name in DATA_SETTINGS}
-        flag = "--eval-data" if is_evaluation else "--data"
-        if is_evaluation:
-            options["max_prompt_tokens"] = _NO_LIMIT
-        if args.instruction is None:
-            options["instruction"] = "" if args.chat_template == "none" else self.spec.instruction or ""
-        options["tools"] = self.turns.tools
-        options["template_is_optional"] = bool(self.train) or getattr(args, "template_is_optional", False)
-        options |= {"distinct_rows": self._sees_row, "converts_tests": self.spec.converts_tests}
-        loaded = problems.load(source, self.tokenizer, flag=flag, needs_answer=not self.turns.has_env, **options)
+    def _load(self, named: list[Source], max_prompt_tokens: int = problems.NO_LIMIT) -> problems.Problems:
+        loaded = problems.load(named, self.tokenizer, self._args, self._needs, max_prompt_tokens)
         say(loaded.report)
         return loaded
 
     def _longest_prompt_of(self, name: str) -> int:
         """Measure an evaluation set's prompts. Each must leave room for a response in the model's context."""
-        length, question = max((len(self.encode(x, whole=True)), x.question) for x in self.evaluation[name])
+        asked = self.evaluation[name]
+        length, question = max((len(self.encode(problem, whole=True)), problem.question) for problem in asked)
         require(
             length + self._args.max_new_tokens <= self._context,
             f"the prompt {question[:60]!r} of {name} has {length} tokens or more, so with --max-new-tokens "
@@ -180,54 +185,3 @@ class Task:
             "scored whole: lower --max-new-tokens, or evaluate on a file without that problem",
         )
         return length
-
-    def _find_unreadable(self, asked: Sequence[Problem], consequence: str) -> dict[int, str]:
-        """Map the place of each problem whose reference is missing, or that the reward cannot read, to the reason."""
-        answers = [problem.answer for problem in asked]
-        found = {place: f"unreadable reference: {cause}" for place, cause in self.reward.unreadable(answers).items()}
-        if not self.turns.has_env and self._args.answer_key != "none":
-            found |= {place: "the row has no answer" for place, answer in enumerate(answers) if answer is None}
-        if found:
-            first = asked[min(found)]
-            count = f"--reward {self._args.reward} cannot read {len(found)} of the reference answers"
-            example = f"{str(first.answer)[:80]!r} in {first.source} ({found[min(found)]})"
-            require(len(found) < len(asked), f"{count}, such as {example}; check --reward and --answer-key")
-            say(f"  {count}, {consequence}. The first is {example}")
-        return found
-
-    def _leave_out(
-        self, train: problems.Problems, sets: dict[str, problems.Problems], launch: dict[str, Any] | None
-    ) -> list[int]:
-        """Choose the training problems to leave out: those that cannot be scored, or that evaluation repeats.
-
-        A resumed run keeps its choice, and adds to it only for an evaluation set that is new to it. A run of a release
-        that left nothing out goes on so.
-        """
-        settled: Collection[str] = ()
-        if launch and self._trains_as(launch, train):
-            task = launch.get("task", {})
-            found = set(task.get("left_out", ()))
-            settled = (task["eval_contents"] if "left_out" in task else self._evaluation_contents).values()
-        else:
-            found = set(self._find_unreadable(train.problems, "whose problems are left out of training"))
-        for name, loaded in sets.items():
-            repeated = overlap.repeats(train.problems, loaded.problems, self._sees_row)
-            is_meant = self._args.keep_overlap or loaded.origins <= train.origins
-            if not is_meant and loaded.fingerprint not in settled:
-                found |= repeated
-            if repeated:
-                fate = "left out of training; --keep-overlap keeps them" if repeated <= found else "trained on"
-                say(f"  {len(repeated)} training problems also occur in {name}, and are {fate}")
-        require(
-            len(found) < len(train.problems),
-            "every training problem also occurs in --eval-data; evaluate on other problems, or add --keep-overlap",
-        )
-        return sorted(found)
-
-    def _trains_as(self, launch: dict[str, Any], train: problems.Problems) -> bool:
-        """Whether a launch had this data, this reward and this --keep-overlap."""
-        return (
-            launch["contents"]["--data"] == train.fingerprint
-            and launch.get("task", {}).get("digest", self.spec.digest) == self.spec.digest
-            and launch["settings"].get("keep_overlap", False) == self._args.keep_overlap
-        )

@@ -24,12 +24,13 @@ class Turns:
     """Reads the model's turns, and answers them with the reward file's `Env`, `TOOLS` and `reply`."""
 
     def __init__(self, args: Args, spec: RewardSpec, tokenizer: Any, chat: ChatFormat, stop_ids: list[int]) -> None:
-        self._args, self._spec, self._tokenizer, self._chat, self._stop_ids = args, spec, tokenizer, chat, stop_ids
-        self._thinking_ids = {
-            index: prompts.THINKING_TAGS[token.content]
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.special and token.content in prompts.THINKING_TAGS
-        }
+        self._args, self._spec = args, spec
+        self._tokenizer, self._chat, self._stop_ids = tokenizer, chat, stop_ids
+        self._reply_ids = functools.partial(prompts.encode_reply, tokenizer=tokenizer, chat=chat, stop_ids=stop_ids)
+        self._thinking_ids = {}
+        for index, token in tokenizer.added_tokens_decoder.items():
+            if token.special and token.content in prompts.THINKING_TAGS:
+                self._thinking_ids[index] = prompts.THINKING_TAGS[token.content]
         self._checked_roles: set[str] = set()
         self.has_env = spec.has_env and args.max_turns > 1
         self.stop_strings = (spec.stop or []) if args.max_turns > 1 else []
@@ -40,10 +41,7 @@ class Turns:
         self._closing: list[Job] = []
 
     def connect(self, pool: Pool) -> None:
-        """Check that the flags, the reward file and the chat template fit, and have `pool` answer the turns.
-
-        A replay does not call this: it only reads recorded turns as text.
-        """
+        """Check that flags, reward file and chat template fit, and have `pool` answer turns. A replay has no pool."""
         self._pool = pool
         _require_nothing_ignored(self._args, self._spec)
         if self.tools:
@@ -57,7 +55,8 @@ class Turns:
             return
         for index in range(0, len(problems), len(problems) // 100 + 1):
             problem = problems[index]
-            names, prompt = _tool_names(problem.tools or self.tools), prompts.render(problem, self._tokenizer)
+            names = _tool_names(problem.tools or self.tools)
+            prompt = prompts.render(problem, self._tokenizer)
             require(
                 any(re.search(rf"\b{re.escape(name)}\b", prompt) for name in names),
                 f"the prompt for {problem.question[:60]!r} shows the model none of its tools ({', '.join(names)}); "
@@ -65,39 +64,43 @@ class Turns:
             )
 
     def last(self, response: Response) -> str:
-        """The model's newest turn as the reward sees it: with its prefix, and no special token but thinking tags."""
+        """Decode the model's newest turn for the reward: with its prefix, and no special token but thinking tags."""
         before, ids = _last_turn_ids(response)
+        if ids[-1] in self._stop_ids:
+            ids = ids[:-1]
         text = "" if response.replies else _prefill(response.problem)
-        runs = itertools.groupby(ids[:-1] if ids[-1] in self._stop_ids else ids, self._thinking_ids.get)
-        for tag, run in runs:
+        for tag, run in itertools.groupby(ids, self._thinking_ids.get):
             text += tag or self._tokenizer.decode(list(run), skip_special_tokens=True)
         # Thinking that the prompt opened and the model did not close must not pass for an answer.
-        is_open = re.search(r"(<think>|\[THINK\])\s*$", self._tokenizer.decode(before[-16:])) and "think>" not in text
-        return f"<think>{text}" if is_open else text
+        was_opened = re.search(r"(<think>|\[THINK\])\s*$", self._tokenizer.decode(before[-16:]))
+        return f"<think>{text}" if was_opened and "think>" not in text else text
 
     def messages(self, response: Response) -> list[dict[str, Any]]:
-        """The prompt's messages and all that followed them, up to the model's newest turn."""
-        prompt = as_messages(response.problem.prompt)[: -1 if _prefill(response.problem) else None]
-        earlier = [message for reply in response.replies for message in reply.messages]
-        return [*prompt, *earlier, {"role": "assistant", "content": self.last(response)}]
+        """List the prompt's messages and all that followed them, up to the model's newest turn."""
+        messages = list(as_messages(response.problem.prompt))
+        if _prefill(response.problem):
+            messages.pop()  # the first turn includes it
+        for reply in response.replies:
+            messages += reply.messages
+        return [*messages, {"role": "assistant", "content": self.last(response)}]
 
     def is_finished(self, response: Response) -> bool:
-        """Whether the model's newest turn has ended, with a stop token or a `STOP` string."""
+        """Tell whether the model's newest turn has ended, with a stop token or a `STOP` string."""
         if not response.turn_lengths[-1]:
             return False
-        return int(response.ids[-1]) in self._stop_ids or bool(
-            self.stop_strings and self._has_stop(response.last_turn_ids)
-        )
+        if int(response.ids[-1]) in self._stop_ids:
+            return True
+        return bool(self.stop_strings) and self._has_stop(response.last_turn_ids)
 
     def tokens_to_keep(self, response: Response, ids: Any) -> int:
-        """How many of some new tokens belong to the turn: all, or those up to the first that completes a `STOP`."""
+        """Count the new `ids` that belong to the turn: all, or those up to the first that completes a `STOP`."""
         if not self.stop_strings:
             return len(ids)
         earlier, new = response.last_turn_ids, ids.tolist()
         return bisect.bisect_left(range(len(new)), True, key=lambda count: self._has_stop(earlier + new[:count]))
 
     def needs_answer(self, response: Response) -> bool:
-        """Only an `Env` is shown the last turn that a response may have."""
+        """Tell whether to answer the newest turn. Only an `Env` is shown the last turn that --max-turns allows."""
         return response.turns < self.limit or self.has_env
 
     def ask(self, response: Response) -> Callable[[], dict[str, Any]]:
@@ -105,8 +108,10 @@ class Turns:
 
         Returns a function that waits for them, and gives the arguments of `Response.add_reply` as JSON values.
         """
-        question, calls = self._question(response), []
-        turn, is_last = question.messages[-1], response.turns == self.limit
+        question = self._question(response)
+        turn = question.messages[-1]
+        is_last = response.turns == self.limit
+        calls = []
         try:
             if self.tools:
                 before, text = map(self._tokenizer.decode, _last_turn_ids(response))
@@ -115,8 +120,9 @@ class Turns:
             complaint = Feedback([]) if is_last else tool_answer(None, error=str(error))
             return lambda: self._encode_reply(response, turn, complaint)
         if calls and is_last:
-            return dict
-        turn |= {"tool_calls": calls} if calls else {}
+            return dict  # no turn is left to read the output, so the tools do not run
+        if calls:
+            turn["tool_calls"] = calls
         if self.has_env or not calls:
             job = self._pool.ask(question)
             return lambda: self._encode_reply(response, turn, *self._pool.wait([job]))
@@ -138,12 +144,13 @@ class Turns:
         """Wait until every `Env` is closed, and return the errors in that."""
         for response in list(self._episodes):
             self.leave(response)
-        replies, self._closing = self._pool.wait(self._closing), []
+        replies = self._pool.wait(self._closing)
+        self._closing = []
         return [reply.cause for reply in replies if isinstance(reply, Failure)]
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        """Bound the characters that one token covers. The floor allows for those that a tokenizer drops or merges."""
+        """Bound the characters that one token covers. At least 100, as a tokenizer may drop or merge some."""
         return max(100, *map(len, self._tokenizer.get_vocab()))
 
     def _has_stop(self, ids: list[int]) -> bool:
@@ -158,8 +165,10 @@ class Turns:
             return question
         if response not in self._episodes:
             self._episodes[response] = next(self._numbers)
-        answered = zip((reply.messages for reply in response.replies), response.earned, strict=True)
-        history = [(messages, reward) for messages, reward in answered if reward or "tool_calls" in messages[0]]
+        history = []
+        for reply, reward in zip(response.replies, response.earned, strict=True):
+            if reward or "tool_calls" in reply.messages[0]:
+                history.append((reply.messages, reward))
         return replace(question, episode=self._episodes[response], seed=response.env_seed, history=history)
 
     def _encode_reply(self, response: Response, turn: dict[str, Any], answer: Feedback | Failure) -> dict[str, Any]:
@@ -172,26 +181,19 @@ class Turns:
             return reply
         for message in answer.messages:
             self._check_role(message["role"])
-        room, last_id = response.limit - response.length_with_replies, int(response.ids[-1])
-        ids = prompts.encode_reply(answer.messages, self._tokenizer, self._chat, self._stop_ids, room, last_id)
-        return reply | ({"truncated": True} if ids is None else {"ids": ids, "messages": [turn, *answer.messages]})
+        room = response.limit - response.length_with_replies
+        ids = self._reply_ids(answer.messages, room=room, last_id=int(response.ids[-1]))
+        if ids is None:
+            return reply | {"truncated": True}
+        return reply | {"ids": ids, "messages": [turn, *answer.messages]}
 
     def _check_role(self, role: str) -> None:
-        """Some templates silently skip messages with a role that they do not know."""
+        """Refuse a chat template that silently skips the messages of `role`."""
         if role not in self._checked_roles:
             self._checked_roles.add(role)
-            ids = prompts.encode_reply(
-                [{"role": role, "content": "123"}],
-                self._tokenizer,
-                self._chat,
-                self._stop_ids,
-                2**20,
-                self._stop_ids[0],
-            )
-            require(
-                "123" in self._tokenizer.decode(ids),
-                f"the chat template leaves out a {role} message after the model's turn; change --chat-template",
-            )
+            ids = self._reply_ids([{"role": role, "content": "123"}], room=2**20, last_id=self._stop_ids[0])
+            cause = f"the chat template leaves out a {role} message after the model's turn"
+            require("123" in self._tokenizer.decode(ids), f"{cause}; change --chat-template")
 
 
 def _require_nothing_ignored(args: Args, spec: RewardSpec) -> None:
@@ -225,20 +227,22 @@ def _tool_names(schemas: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _with_errors(calls: Sequence[dict[str, Any]], answers: Sequence[Feedback | Failure]) -> Feedback:
-    pairs = zip(calls, answers, strict=True)
-    return joined(
-        [tool_answer(c["function"]["name"], error=x.cause) if isinstance(x, Failure) else x for c, x in pairs]
-    )
+    outputs = []
+    for call, answer in zip(calls, answers, strict=True):
+        if isinstance(answer, Failure):
+            answer = tool_answer(call["function"]["name"], error=answer.cause)
+        outputs.append(answer)
+    return joined(outputs)
 
 
 def _last_turn_ids(response: Response) -> tuple[list[int], list[int]]:
-    """The prompt or reply that opens the model's newest turn, and that turn."""
+    """Return the prompt or reply that opens the model's newest turn, and that turn."""
     if not response.replies:
         return response.prompt_ids.tolist(), response.prefix_ids.tolist() + response.last_turn_ids
     return response.replies[-1].ids.tolist(), response.last_turn_ids
 
 
 def _prefill(problem: Problem) -> str:
-    """The start of the response, under --continue-final-message."""
+    """Return the start of the response, under --continue-final-message."""
     last = as_messages(problem.prompt)[-1]
     return last["content"] if problem.chat.continues and last["role"] == "assistant" else ""
