@@ -1,22 +1,23 @@
-"""Score each row of a JSONL file with a reward, and print one JSON line per row and a summary on stderr.
+"""Score each row of a file with a reward, and print one JSON line per row and a summary on stderr.
 
-    python scripts/score.py REWARD FILE.jsonl
+    python scripts/score.py REWARD FILE
 
-REWARD is `math`, `dapo`, `code`, `last-number`, `FILE.py` or `FILE.py:function`: see docs/rewards.md. Each row holds a
-`response`, an `answer` and perhaps a `prompt`. A reward file imports `untimed` from here.
+REWARD is `math`, `dapo`, `code`, `last-number`, `FILE.py` or `FILE.py:function`: see docs/rewards.md. FILE is JSONL,
+JSON, Parquet, CSV or TSV, with `response`, `answer` and perhaps `prompt`. A reward file imports `untimed` from here.
 """
 
 import argparse
 import json
 import sys
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from plain_rlvr.console import say, user_error, warn
+from plain_rlvr.console import say, warn
+from plain_rlvr.data import sources
 from plain_rlvr.data.cells import Problem, as_answer, as_messages, as_prompt, to_json_types
 from plain_rlvr.data.code_rows import published_tests
-from plain_rlvr.data.files import parse_json
+from plain_rlvr.data.files import Source
 from plain_rlvr.rewards.checks import check_results
 from plain_rlvr.rewards.pool import BUILT_IN, Pool
 from plain_rlvr.rewards.worker import Result, untimed
@@ -25,14 +26,21 @@ __all__ = ["Pool", "Result", "check_results", "main", "score_file", "untimed"]
 
 
 def score_file(reward: str, path: str) -> None:
-    """Print one JSON line per row of a JSONL file, in order, and a summary on stderr."""
+    """Print one JSON line per row of the file, in order, and a summary on stderr."""
     problems = _read_problems(path)
-    answers, rows = [problem.answer for problem in problems], [problem.row for problem in problems]
+    rows = [problem.row for problem in problems]
     with Pool(reward) as pool:
-        if pool.spec.converts_tests:
-            answers = [published_tests(row["answer"], row) or answer for row, answer in zip(rows, answers, strict=True)]
+        answers, questions, dialogues = [], [], []
+        instruction = pool.spec.instruction or ""
+        for problem in problems:
+            if problem.prompt and isinstance(problem.prompt, str) and not problem.prompt.endswith(instruction):
+                problem.prompt += f"\n\n{instruction}"  # as in training
+            tests = published_tests(problem.row["answer"], problem.row) if pool.spec.converts_tests else None
+            answers.append(tests or problem.answer)
+            questions.append(problem.question if problem.prompt else None)
+            messages = as_messages(problem.prompt) if problem.prompt else []
+            dialogues.append([*messages, {"role": "assistant", "content": problem.row["response"]}])
         unreadable = pool.unreadable(answers)
-        questions, dialogues = zip(*(_dialogue(problem, pool.spec.instruction) for problem in problems), strict=True)
         results = pool.score([row["response"] for row in rows], answers, rows, questions, dialogues)
     for result in results:
         say(json.dumps(asdict(result)))
@@ -50,49 +58,32 @@ def score_file(reward: str, path: str) -> None:
     check_results(results)
 
 
-def _dialogue(problem: Problem, instruction: str | None) -> tuple[str | None, list[dict[str, str]]]:
-    """The question, if there is one, and the dialogue. As in training, a plain question ends with the instruction."""
-    response = {"role": "assistant", "content": problem.row["response"]}
-    if not problem.prompt:
-        return None, [response]
-    if isinstance(problem.prompt, str) and not problem.prompt.endswith(instruction or ""):
-        problem = replace(problem, prompt=f"{problem.prompt}\n\n{instruction}")
-    return problem.question, [*as_messages(problem.prompt), response]
-
-
 def _read_problems(path: str) -> list[Problem]:
-    """Read a JSONL file whose rows each hold a response and an answer. Cells are read as in training."""
-    try:
-        lines = Path(path).read_bytes().splitlines()
-    except OSError as error:
-        raise user_error(f"cannot read {path}: {error.strerror}; give a JSONL file") from None
+    """Read rows that each hold a response and an answer. Files and cells are read as in training."""
+    source = Source(str(path), "file", header_names={"response", "answer", "prompt"})
+    if not Path(path).expanduser().is_file():
+        source.fail("is missing, or is a folder or a pipe", "give a saved file")
     problems = []
-    advice = 'each line must look like {"response": "...", "answer": ...}'
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = parse_json(line.decode("utf-8-sig"))
-        except ValueError as error:
-            raise user_error(f"{path}, line {number} is not JSON ({error}); {advice}") from None
-        if not isinstance(row, dict) or not isinstance(row.get("response"), str):
-            raise user_error(f'{path}, line {number} has no "response" text; {advice}')
+    advice = 'each row must look like {"response": "...", "answer": ...}'
+    for place, row in sources.read(source):
+        if not isinstance(row.get("response"), str):
+            source.fail(f'{place} has no "response" text', advice)
         if "answer" not in row:
-            raise user_error(f'{path}, line {number} has no "answer"; {advice}')
+            source.fail(f'{place} has no "answer"', advice)
         try:
             answer = None if row["answer"] is None else as_answer(row["answer"], "answer")
             problems.append(Problem(as_prompt(row.get("prompt")), answer, to_json_types(row)))
         except ValueError as error:
-            raise user_error(f"{path}, line {number}: {error}") from None
+            source.fail(f"{place}: {error}", "fix or remove it")
     if not problems:
-        raise user_error(f"{path} has no rows; {advice}")
+        source.fail("has no rows", advice)
     return problems
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Score each row of a JSONL file, and print one JSON line per row.")
+    parser = argparse.ArgumentParser(description="Score each row of a file, and print one JSON line per row.")
     parser.add_argument("reward", help=f"{', '.join(BUILT_IN)}, FILE.py or FILE.py:function")
-    parser.add_argument("file", help='a JSONL file whose rows have "response" and "answer"')
+    parser.add_argument("file", help='a data file whose rows have "response" and "answer"')
     args = parser.parse_args()
     score_file(args.reward, args.file)
 

@@ -380,5 +380,13 @@ def test_the_command_line_gives_the_reward_what_training_does(tmp_path, reward_f
 @pytest.mark.parametrize("line", ["{", "[]", '{"response": "a"}', '{"response": "a", "answer": 1, "prompt": [1]}'])
 def test_the_command_line_names_a_broken_line(tmp_path, line):
     (tmp_path / "rows.jsonl").write_text(f'{{"response": "a", "answer": "1"}}\n{line}')
-    with pytest.raises(SystemExit, match=r"^error: \S+rows.jsonl, line 2"):
+    with pytest.raises(SystemExit, match=r"^error: file \S+rows.jsonl: line 2"):
         score_file("math", str(tmp_path / "rows.jsonl"))
+
+
+def test_the_command_line_reads_a_table_and_merges_no_rows(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("Run 3\nresponse;answer\n#### 7;007\n#### 7;007\n#### 8;7\n", "utf-16")
+    score_file("math", str(tmp_path / "rows.csv"))
+    assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1, 1, 0]
+    with pytest.raises(SystemExit, match="is missing, or is a folder or a pipe"):
+        score_file("math", str(tmp_path))
