@@ -25,9 +25,9 @@ from plain_rlvr.rewards.worker import Result, untimed
 __all__ = ["Pool", "Result", "check_results", "main", "score_file", "untimed"]
 
 
-def score_file(reward: str, path: str) -> None:
+def score_file(reward: str, path: str, encoding: str | None = None) -> None:
     """Print one JSON line per row of the file, in order, and a summary on stderr."""
-    problems = _read_problems(path)
+    problems = _read_problems(path, encoding)
     rows = [problem.row for problem in problems]
     with Pool(reward) as pool:
         answers, questions, dialogues = [], [], []
@@ -58,9 +58,9 @@ def score_file(reward: str, path: str) -> None:
     check_results(results)
 
 
-def _read_problems(path: str) -> list[Problem]:
+def _read_problems(path: str, encoding: str | None) -> list[Problem]:
     """Read rows that each hold a response and an answer. Files and cells are read as in training."""
-    source = Source(str(path), "file", header_names={"response", "answer", "prompt"})
+    source = Source(str(path), "file", header_names={"response", "answer", "prompt"}, encoding=encoding)
     if not Path(path).expanduser().is_file():
         source.fail("is missing, or is a folder or a pipe", "give a saved file")
     problems = []
@@ -84,8 +84,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Score each row of a file, and print one JSON line per row.")
     parser.add_argument("reward", help=f"{', '.join(BUILT_IN)}, FILE.py or FILE.py:function")
     parser.add_argument("file", help='a data file whose rows have "response" and "answer"')
+    parser.add_argument("--encoding", help="of a file that is not Unicode, such as gbk or cp1251")
     args = parser.parse_args()
-    score_file(args.reward, args.file)
+    score_file(args.reward, args.file, args.encoding)
 
 
 if __name__ == "__main__":

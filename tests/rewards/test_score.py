@@ -390,3 +390,12 @@ def test_the_command_line_reads_a_table_and_merges_no_rows(tmp_path, capsys):
     assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1, 1, 0]
     with pytest.raises(SystemExit, match="is missing, or is a folder or a pipe"):
         score_file("math", str(tmp_path))
+
+
+def test_the_command_line_reads_a_file_in_the_encoding_that_is_named(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("response,answer\nAnswer: é,é\n", encoding="cp1252")
+    for encoding, message in [(None, "not valid utf-8.*--encoding"), ("nope", "'nope' is unknown")]:
+        with pytest.raises(SystemExit, match=message):
+            score_file("dapo", str(tmp_path / "rows.csv"), encoding)
+    score_file("dapo", str(tmp_path / "rows.csv"), "cp1252")
+    assert json.loads(capsys.readouterr().out)["extracted"] == "é"

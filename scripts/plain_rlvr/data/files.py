@@ -58,6 +58,12 @@ class Source:
     notes: list[str] = field(default_factory=list)
     split: str | None = None  # known from the first row on; None if the source has no splits
 
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise user_error(f"--encoding {self.encoding!r} is unknown; give a name such as gbk or cp1251") from None
+
     def fail(self, cause: str, advice: str) -> NoReturn:
         raise user_error(f"{self.flag} {self.name}: {cause}; {advice}")
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from plain_rlvr.console import require, user_error
+from plain_rlvr.console import require
 from plain_rlvr.data import cells, prompts
 from plain_rlvr.data.cells import Problem, Prompt, as_messages, as_text, from_text, to_json_types
 from plain_rlvr.data.choices import add_options, label_of, read_options
@@ -35,10 +35,6 @@ class RowSettings:
     def __init__(self, args: PromptArgs, reward: RewardNeeds, tokenizer: Any) -> None:
         has_two_prompts = args.prompt_key and args.prompt_template
         require(not has_two_prompts, "--prompt-key and --prompt-template both name the prompt; drop one")
-        try:
-            "a".encode(args.encoding or "utf-8")
-        except (LookupError, ValueError):
-            raise user_error(f"--encoding {args.encoding!r} is unknown; give a name such as gbk or cp1251") from None
         self.prompt_key, self.answer_key = args.prompt_key, args.answer_key
         self.chat = prompts.chat_format(args)
         self.template = PromptTemplate(args.prompt_template) if args.prompt_template else None

@@ -80,7 +80,7 @@ def _hub(source: Source, repository: str, config: str | None, split: str | None)
         if isinstance(error, ValueError) and "config" in str(error).lower():
             source.fail(" ".join(str(error).split())[:300], f"write {repository}:CONFIG:SPLIT")
         advice = "check the name, the network and, for a private data set, HF_TOKEN, or give a local file"
-        if source.is_evaluation:
+        if source.flag == "--eval-data":
             advice += ", or train without evaluation: --eval-every 0"
         source.fail(f"is not a local path and could not be loaded from the Hub ({first_line(error)})", advice)
     return _dataset(source, splits, split)
