@@ -64,9 +64,9 @@ LossAgg = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "se
 
 
 def loss_weights(lengths: Tensor, rows: Tensor, mode: LossAgg, max_new_tokens: float) -> Tensor:
-    """Loss aggregation: the weight [B] of each response's tokens in the loss over `rows`, and 0 for other responses.
+    """Compute the weight [B] of each response's tokens in the loss over `rows`. Other responses get 0.
 
-    Denominators count all of `rows`, so the sums add up to the same loss however micro-batches and ranks split them.
+    Denominators count all of `rows`, so the loss is the same however micro-batches and ranks split them.
     """
     counts = lengths[rows].double()
     denominators: dict[str, Tensor | float] = {
@@ -81,7 +81,7 @@ def loss_weights(lengths: Tensor, rows: Tensor, mode: LossAgg, max_new_tokens: f
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
-    """Generalised advantage estimates [N] from rewards and values [N], with one λ for all responses or one each [B].
+    """Estimate generalised advantages [N] from rewards and values [N]. `lam` is one λ, or one per response [B].
 
     A_t = Σ_k (γλ)^k δ_{t+k}, where δ_t = r_t + γ V_{t+1} − V_t and the value after the last token is 0.
     """
@@ -89,13 +89,13 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
     sizes = lengths.tolist()
     lams = torch.as_tensor(lam, dtype=torch.float64).expand(len(sizes)).tolist()
     responses = zip(advantages.split(sizes), rewards.split(sizes), values.split(sizes), lams, strict=True)
-    for advantage, reward, value, own_lam in responses:
+    for advantage, reward, value, response_lam in responses:
         total = reward.double() - value
-        total[:-1].add_(value[1:], alpha=gamma)
-        # Each total holds `span` terms of its sum and each round doubles that: 15 rounds for 20,480 tokens.
+        total[:-1].add_(value[1:], alpha=gamma)  # δ_t
+        # total[t] holds the first `span` terms of A_t. Each round doubles `span`, so 20,480 tokens take 15 rounds.
         span = 1
         while span < len(total):
-            total[:-span] += (gamma * own_lam) ** span * total[span:]
+            total[:-span] += (gamma * response_lam) ** span * total[span:]
             span *= 2
         advantage.copy_(total)
     return advantages
@@ -109,14 +109,14 @@ def whiten(x: Tensor) -> Tensor:
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
-    """1 for a perfect critic, 0 for a constant one, and NaN if the returns do not vary beyond rounding."""
+    """Return 1 for a perfect critic, 0 for a constant one, and NaN if the returns do not vary beyond rounding."""
     variance = returns.var(correction=0)
     return torch.where(variance > 1e-10, 1 - (returns - values).var(correction=0) / variance, math.nan)
 
 
 # ---- Rollouts ----
 
-_DRAWN, _EVALUATED, _CHOSEN = 0, 1, 2  # the three series of random streams
+_DRAWN, _EVALUATED, _CHOSEN = 0, 1, 2  # separate series of seeds for drawn, evaluated and script-chosen problems
 
 
 @functools.lru_cache(maxsize=2)
@@ -125,7 +125,7 @@ def _epoch_order(problems: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def _response_seed(seed: int, series: int, draw: int, sample: int) -> int:
-    """A response's random stream depends on which draw and which sample it is, and on nothing else."""
+    """Derive the 63-bit seed of response `sample` in group `draw`. Neither the rank nor the batch has a part in it."""
     return int(np.random.SeedSequence([seed, series, draw, sample]).generate_state(1, np.uint64)[0]) >> 1
 
 
@@ -134,7 +134,7 @@ def _responses(groups: Iterable[Group]) -> list[Response]:
 
 
 def _give_failures_the_lowest_score(responses: list[Response]) -> None:
-    """Where scores can be negative, the 0 of a failed reward would otherwise earn an advantage."""
+    """Lower a failed reward's 0 to the lowest score in `responses`, or it would beat a wrong answer that scores -1."""
     lowest = min([0.0, *(response.score for response in responses)])
     for response in responses:
         if response.has_failed:
@@ -168,15 +168,17 @@ class Sampler:
         prefixes: Sequence[TextOrIds] | None = None,
         log: bool = True,
     ) -> list[Group]:
-        """So many groups of responses to the next training problems, or one group for each of the given problems.
+        """Sample and score one group per problem. `prompts` is a list of problems, or how many to draw.
 
-        A setting that is None is the flag's. A problem's prefix is the start of its responses, and is not trained on.
+        A setting left at None takes its flag's value. `prefixes` holds one text per problem, which its responses
+        continue and which is not trained on. With `log=False`, the call stays out of the training metrics.
         """
         settings = {"group_size": group_size, "temperature": temperature, "max_new_tokens": max_new_tokens}
         how = options.of_call(self._args, self._task, prompts, prefixes, **settings)
         self._engines.require_same(prompts if isinstance(prompts, Sequence) else [], how.describe())
         if isinstance(prompts, Sequence):
-            groups = self._begin(prompts, how, _CHOSEN, self._count("problems_chosen", len(prompts)))
+            first_draw = self._reserve_draws("problems_chosen", len(prompts))
+            groups = self._begin(prompts, how, _CHOSEN, first_draw)
             self._finish(groups, how)
         elif self._backlog:
             groups = self._take_finished(self._backlog, int(prompts), how)
@@ -188,7 +190,7 @@ class Sampler:
         return groups
 
     def from_texts(self, problems: Sequence[Problem], texts: Sequence[TextOrIds]) -> list[Response]:
-        """A scored response for each text, or tensor of ids, that the policy has not sampled."""
+        """Make a scored response from each of `texts`, which are strings or token ids, without sampling."""
         responses = options.responses_from(self._args, self._task, problems, texts)
         self._engines.require_same(problems, options.describe_tokens([response.ids for response in responses]))
         self._engines.score(responses)
@@ -197,10 +199,9 @@ class Sampler:
         return responses
 
     def evaluation_sets(self) -> Iterator[tuple[str, list[Group]]]:
-        """The name of each evaluation set, and a group of responses to each of its problems."""
-        how = SamplingOptions(
-            self._args.eval_samples, self._args.temperature, self._args.max_new_tokens, self._args.eval_top_p
-        )
+        """Sample and score each evaluation set, and yield its name with one group per problem."""
+        args = self._args
+        how = SamplingOptions(args.eval_samples, args.temperature, args.max_new_tokens, args.eval_top_p)
         for name, problems in self._task.evaluation.items():
             groups = self._begin(problems, how, _EVALUATED, first_draw=0)
             self._finish(groups, how, for_training=False)
@@ -209,30 +210,36 @@ class Sampler:
             yield name, groups
 
     def evaluations(self) -> Iterator[tuple[str, list[Group], dict[str, float]]]:
-        """For the run: the same, with each set's metrics."""
+        """Yield what `evaluation_sets` does, and each set's metrics. `Run` calls this."""
         return ((name, groups, evaluation_metrics(groups)) for name, groups in self.evaluation_sets())
 
     def record(self, response: Response) -> dict[str, Any]:
-        """A response as text, with its prompt, reference answer and score. Of several turns, `response` is the last."""
+        """Decode a response, with its prompt, reference answer and score. The key "response" holds its last turn."""
         return self._task.as_text(response)
 
     def _draw(self, count: int, how: SamplingOptions) -> list[Group]:
         """Begin groups for the next training problems, which are reshuffled every epoch."""
-        total, first = len(self.problems), self._count("problems_drawn", count)
-        places = (divmod(draw, total) for draw in range(first, first + count))
-        problems = [self.problems[_epoch_order(total, self._args.seed, epoch)[index]] for epoch, index in places]
-        return self._begin(problems, how, _DRAWN, first)
+        first_draw = self._reserve_draws("problems_drawn", count)
+        problems = []
+        for draw in range(first_draw, first_draw + count):
+            epoch, index = divmod(draw, len(self.problems))
+            order = _epoch_order(len(self.problems), self._args.seed, epoch)
+            problems.append(self.problems[order[index]])
+        return self._begin(problems, how, _DRAWN, first_draw)
 
-    def _count(self, counter: str, draws: int) -> int:
-        """Number so many more draws, and return the first number. The counters are part of the run's state."""
+    def _reserve_draws(self, counter: str, draws: int) -> int:
+        """Advance `counter` by `draws`, and return its old value. Checkpoints hold it, so a resume draws on."""
         first = self._state.get(counter, 0)
         self._state[counter] = first + draws
         return first
 
     def _begin(self, problems: Sequence[Problem], how: SamplingOptions, series: int, first_draw: int) -> list[Group]:
-        """For each problem, a group of empty responses with their seeds."""
-        groups, on_policy = [], how.temperature == self._args.temperature
-        seed = self._args.eval_seed if series == _EVALUATED and self._args.eval_seed is not None else self._args.seed
+        """Tokenise each problem's prompt, and make a group of empty responses to it, each with its seed."""
+        seed = self._args.seed
+        if series == _EVALUATED and self._args.eval_seed is not None:
+            seed = self._args.eval_seed
+        on_policy = how.temperature == self._args.temperature
+        groups = []
         for index, problem in enumerate(problems):
             seeds = [_response_seed(seed, series, first_draw + index, sample) for sample in range(how.group_size)]
             prompt = torch.tensor(self._task.encode(problem, whole=series == _EVALUATED))
@@ -243,18 +250,20 @@ class Sampler:
     def _finish(
         self, groups: list[Group], how: SamplingOptions, budget: int | None = None, for_training: bool = True
     ) -> None:
-        """Sample each response to its end, or for `budget` more of its own tokens, and score the groups that end."""
-        goals = {x: len(x.ids) + (how.max_new_tokens if budget is None else budget) for x in _responses(groups)}
-        self._engines.sample({x: goal for x, goal in goals.items() if not x.ended}, how, for_training)
-        self._engines.score([x for x in _responses(filter(has_ended, groups)) if x.result == UNSCORED])
+        """Sample each response to its end, or for at most `budget` more tokens, and score the groups that ended."""
+        more_tokens = how.max_new_tokens if budget is None else budget
+        goals = {response: len(response.ids) + more_tokens for response in _responses(groups) if not response.ended}
+        self._engines.sample(goals, how, for_training)
+        finished = _responses(filter(has_ended, groups))
+        self._engines.score([response for response in finished if response.result == UNSCORED])
 
     def _take_finished(self, backlog: Backlog, count: int, how: SamplingOptions) -> list[Group]:
-        """Partial rollouts: groups are sampled a budget at a time, and wait in the backlog between steps."""
+        """Return `count` finished groups under --rollout-budget. The others wait in `backlog` for a later step."""
         if backlog.is_new_step:
             for response in _responses(backlog.groups):
                 if response.has_failed:
                     response.forget_failure()
-            self._finish(backlog.groups, how, budget=0, for_training=False)  # asks again, since an outage may be over
+            self._finish(backlog.groups, how, budget=0, for_training=False)  # retries the reward: an outage may be over
             self._monitor.add_dropped(backlog.begin_step())
         budget = self._args.rollout_budget
         return backlog.take(count, lambda n: self._draw(n, how), lambda groups: self._finish(groups, how, budget))
@@ -275,19 +284,25 @@ class Batch:
         self.truncated = torch.tensor([response.truncated for response in responses], dtype=torch.bool)  # [B]
         # [B], whether the policy sampled the response, at --temperature
         self.on_policy = torch.tensor([response.on_policy for response in responses], dtype=torch.bool)
-        # [B], what --max-new-tokens counts. A reply that did not fit has reached that limit.
-        counted = [max(x.length_with_replies, x.limit * x.truncated) for x in responses]
-        self.lengths_with_replies = torch.tensor(counted, dtype=torch.int64)
-        self.sampler_logprobs = torch.cat([torch.zeros(0), *(x.sampler_logprobs for x in responses)])  # [N]
         self.group_sizes = torch.tensor([len(group) for group in groups], dtype=torch.int64)  # [P]
+        logprobs, counted, turn_lengths, turn_rewards = [torch.zeros(0)], [], [], []
+        for response in responses:
+            logprobs.append(response.sampler_logprobs)
+            counted.append(max(response.length_with_replies, response.limit if response.truncated else 0))
+            turn_lengths += response.turn_lengths
+            turn_rewards += response.turn_rewards
+        self.sampler_logprobs = torch.cat(logprobs)  # [N]
+        # [B], what --max-new-tokens counts. A response that ended because a reply did not fit counts as the limit.
+        self.lengths_with_replies = torch.tensor(counted, dtype=torch.int64)
         # One for each turn of each response. With single turns, these are `lengths` and `scores`.
-        self.turn_lengths = torch.tensor([n for x in responses for n in x.turn_lengths], dtype=torch.int64)
-        self.turn_rewards = torch.tensor([r for x in responses for r in x.turn_rewards], dtype=torch.float32)
+        self.turn_lengths = torch.tensor(turn_lengths, dtype=torch.int64)
+        self.turn_rewards = torch.tensor(turn_rewards, dtype=torch.float32)
 
     @functools.cached_property
     def token_rewards(self) -> Tensor:
-        """Each turn's reward on its last token [N]. A response's add up to its score."""
-        return torch.zeros_like(self.sampler_logprobs).index_add_(0, self.turn_lengths.cumsum(0) - 1, self.turn_rewards)
+        """Each turn's reward on its last token, and 0 elsewhere [N]. Over a response they add up to its score."""
+        last_tokens = self.turn_lengths.cumsum(0) - 1
+        return torch.zeros_like(self.sampler_logprobs).index_add_(0, last_tokens, self.turn_rewards)
 
     def __len__(self) -> int:
         return len(self.responses)
@@ -300,24 +315,24 @@ class MicroBatch(packing.PackedResponses):
         super().__init__(batch.responses, batch.lengths, rows, device)
 
     def select(self, per_token: Tensor) -> Tensor:
-        """This micro-batch's tokens [T] out of the batch's [N]."""
+        """Pick this micro-batch's tokens [T] out of the batch's [N]."""
         return per_token[self.places].to(self.device)
 
     def repeat(self, per_response: Tensor) -> Tensor:
-        """One number per response of the batch [B], repeated for each of its tokens here [T]."""
+        """Give each token of this micro-batch [T] its response's entry of `per_response` [B]."""
         return per_response[self.owners].to(self.device)
 
     def aggregate(self, losses: Tensor, weights: Tensor) -> Tensor:
-        """This micro-batch's part of a loss, from token losses [T] and `loss_weights` [B]."""
+        """Sum token `losses` [T] into this micro-batch's part of the loss. `weights` [B] come from `loss_weights`."""
         return (losses * self.repeat(weights).to(losses.dtype)).sum()
 
 
 def micro_batches(model: Model, batch: Batch, rows: Tensor) -> Iterator[MicroBatch]:
-    """This rank's share of one update on `rows`. Call `model.backward` once for each; DDP reduces in the last."""
+    """Yield this rank's micro-batches of `rows`. Call `model.backward` once for each, since DDP reduces in the last."""
     parts = model.own_micro_batches(batch.responses, rows)
-    for number, own_rows in enumerate(parts, 1):
+    for number, micro_rows in enumerate(parts, 1):
         with model.accumulating() if number < len(parts) else nullcontext():
-            yield MicroBatch(batch, own_rows, model.ranks.device)
+            yield MicroBatch(batch, micro_rows, model.ranks.device)
 
 
 @overload
@@ -327,10 +342,10 @@ def predict(
     model: Model, batch: Batch, rows: Tensor | None = None, *, entropy: Literal[True]
 ) -> tuple[Tensor, Tensor]: ...
 def predict(model: Model, batch: Batch, rows: Tensor | None = None, *, entropy: bool = False) -> Any:
-    """A policy's log-probs or a critic's values [N], without gradient and 0 outside `rows`.
+    """Compute a policy's log-probs or a critic's values [N], without gradient. Tokens outside `rows` get 0.
 
-    With `entropy`, a policy's log-probs and its entropies. Every rank calls this and gets the result, whether or not
-    it holds the model.
+    With `entropy`, return a policy's log-probs and its entropies. Every rank calls this and gets the result, whether
+    or not it holds the model.
     """
     require(not entropy or model.name != "critic", "predict cannot give entropies for a critic")
     outputs = model.predict(batch.responses, torch.arange(len(batch)) if rows is None else rows, entropy)
@@ -341,20 +356,20 @@ def predict(model: Model, batch: Batch, rows: Tensor | None = None, *, entropy: 
 
 
 def _majority_is_right(group: list[Response]) -> bool:
-    """Responses without an answer do not vote, and a tie goes to the answer that was sampled first."""
+    """Tell whether the commonest answer is right. Responses without one do not vote, and the earliest wins a tie."""
     voters = [response for response in group if response.vote is not None]
     votes = Counter(response.vote for response in voters)
     return bool(voters) and max(voters, key=lambda response: votes[response.vote]).correct == 1
 
 
 def _pass_at(size: int, group: Group) -> float:
-    """The chance that `size` responses, drawn from the group without replacement, hold a right one. It is unbiased."""
+    """Estimate pass@size without bias: the chance that a random `size` of the group's responses hold a right one."""
     wrong = sum(response.correct != 1 for response in group)
     return 1 - math.comb(wrong, size) / math.comb(len(group), size)
 
 
 def evaluation_metrics(groups: list[Group]) -> dict[str, float]:
-    """From k responses to each problem: avg@k with its standard error over problems, pass@1, 2, 4 … k, and maj@k."""
+    """Compute avg@k with its standard error over problems, pass@1, 2, 4 … k, and maj@k, from groups of k responses."""
     responses, k = _responses(groups), len(groups[0])
     accuracy = np.array([[response.correct == 1 for response in group] for group in groups]).mean(axis=1)  # [P]
     sizes = [*(2**power for power in range(k.bit_length())), k]

@@ -1,7 +1,6 @@
 """Shared-prefix attention for packed sequences. A response attends to its prompt and itself, as if it ran alone."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -36,20 +35,20 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = N
 def attend_to_segments(
     segments: list[tuple[int, bool]], module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float
 ) -> Tensor:
-    """Attention over packed (length, is a prompt) segments. A response attends to the last prompt and to itself."""
+    """Attend within `segments` of (length, is a prompt). A response attends to the prompt before it and to itself."""
     outputs = []
     pieces = (x.split([length for length, _ in segments], dim=2) for x in (q, k, v))
-    for (length, is_prompt), own_q, own_k, own_v in zip(segments, *pieces, strict=True):
+    for (length, is_prompt), queries, keys, values in zip(segments, *pieces, strict=True):
         if is_prompt:
-            prompt_length, prompt_k, prompt_v = length, own_k, own_v
-            outputs.append(_sdpa(own_q, own_k, own_v, scale))
+            prompt_length, prompt_k, prompt_v = length, keys, values
+            outputs.append(_sdpa(queries, keys, values, scale))
             continue
-        keys, values = torch.cat([prompt_k, own_k], dim=2), torch.cat([prompt_v, own_v], dim=2)
+        keys, values = torch.cat([prompt_k, keys], dim=2), torch.cat([prompt_v, values], dim=2)
         if length < prompt_length or (length < cpu.MASKED_TOKENS and not is_accelerator(q.device)):
             mask = torch.ones(length, prompt_length + length, dtype=torch.bool, device=q.device).tril(prompt_length)
-            outputs.append(_sdpa(own_q, keys, values, scale, mask))
+            outputs.append(_sdpa(queries, keys, values, scale, mask))
         else:  # a mask would grow with the square of the length, so pad the queries and use is_causal instead
-            padded = F.pad(own_q, (0, 0, prompt_length, 0))
+            padded = F.pad(queries, (0, 0, prompt_length, 0))
             outputs.append(_sdpa(padded, keys, values, scale)[:, :, prompt_length:])
     return torch.cat(outputs, dim=2)
 
@@ -59,24 +58,25 @@ def has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class Varlen:
-    """The same attention in one kernel call, however many segments are packed.
+    """What `attend_to_segments` computes, in one kernel call however many segments are packed.
 
     Each segment is a sequence whose keys are its prompt's and then its own. The kernel anchors its causal mask at the
     last query and the last key, so every query sees all of the prompt.
     """
 
     def __init__(self, segments: list[tuple[int, bool]], device: torch.device) -> None:
-        keys, start = [], 0
+        keys = []  # for each segment, the tokens that it attends to
+        query_starts, key_starts = [0], [0]
         for length, is_prompt in segments:
-            own = torch.arange(start, start + length)
+            tokens = torch.arange(length) + query_starts[-1]
             if is_prompt:
-                prompt = own
-            keys.append(own if is_prompt else torch.cat([prompt, own]))
-            start += length
-        lengths = [[length for length, _ in segments], [len(own) for own in keys]]
+                prompt = tokens
+            keys.append(tokens if is_prompt else torch.cat([prompt, tokens]))
+            query_starts.append(query_starts[-1] + length)
+            key_starts.append(key_starts[-1] + len(keys[-1]))
         self._keys = torch.cat(keys).to(device)
-        starts = [torch.tensor([0, *itertools.accumulate(x)], dtype=torch.int32).to(device) for x in lengths]
-        self._bounds: list[Any] = [*starts, *map(max, lengths)]  # of the queries, and of the keys
+        starts = [torch.tensor(borders, dtype=torch.int32).to(device) for borders in (query_starts, key_starts)]
+        self._bounds: list[Any] = [*starts, max(length for length, _ in segments), max(map(len, keys))]
 
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         # Copied in fp32, so that the gradients of a prompt's many copies add up in fp32.
@@ -88,13 +88,13 @@ class Varlen:
 
 
 def own_implementation(config: Any) -> str | None:
-    """Which of transformers' attentions a model needs, or None for its default. sdpa would ignore a soft cap."""
+    """Name the transformers attention that a model needs, or None for the default, sdpa, which ignores a soft cap."""
     named = config._attn_implementation  # noqa: SLF001 (transformers has no getter)
     return "eager" if getattr(config, "attn_logit_softcapping", None) else named
 
 
 def obstacle(config: Any, max_tokens: int) -> str | None:
-    """Why a model cannot use shared-prefix attention, if its config says so. A test on a short input may miss these."""
+    """Say what in `config` rules out shared-prefix attention, if anything. A trial on a short input may miss it."""
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "attention"}:
         return f"has {others.pop()} layers"

@@ -18,17 +18,18 @@ class Network(nn.Module):
     def __init__(self, lm: Any, value_head: nn.Linear | None, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.lm, self.value_head, self.temperature, self.dtype = lm, value_head, temperature, dtype
-        self._own_attention = lm.config._attn_implementation  # noqa: SLF001 (transformers has no getter)
+        self._original_attention = lm.config._attn_implementation  # noqa: SLF001 (transformers has no getter)
         self.shares_prompts = self.chunks_logits = self.varlen = False
         self.adapters: dict[str, Any] = {}  # the layers that have LoRA, by their names in `lm`
 
     def use_fast_paths(self, shares_prompts: bool, chunks_logits: bool, varlen: bool = False) -> None:
         self.shares_prompts, self.chunks_logits, self.varlen = shares_prompts, chunks_logits, varlen
-        self.lm.set_attn_implementation(attention.NAME if shares_prompts else self._own_attention)
+        self.lm.set_attn_implementation(attention.NAME if shares_prompts else self._original_attention)
 
     def forward(self, packed: PackedRow) -> tuple[Tensor, ...]:
+        """Return a policy's log-probs and entropies at its temperature, or a critic's values alone, [T] each."""
         inputs: dict[str, Any] = {"input_ids": packed.ids, "use_cache": False}
-        if self.shares_prompts:  # as a keyword argument, which survives activation checkpointing
+        if self.shares_prompts:  # `attend` is a keyword argument, so activation checkpointing passes it again
             by_segment = functools.partial(attention.attend_to_segments, packed.segments)
             inputs["attend"] = attention.Varlen(packed.segments, packed.ids.device) if self.varlen else by_segment
             inputs["position_ids"] = packed.positions
@@ -46,16 +47,15 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def infer(self, packed: PackedRow) -> tuple[Tensor, ...]:
-        """Log-probs and entropies, or values alone, [T] each and without gradient."""
         output = self(packed)
         if isinstance(self, FSDPModule):
             self.reshard()  # the root would wait, unsharded, for a backward pass
         return output
 
     def choose_paths(self, max_tokens: int, device: torch.device) -> str | None:
-        """Take each fast path only if the config allows it and it gives the model's own numbers on a small group.
+        """Switch on each fast path that the config allows and that matches the unmodified model on a small group.
 
-        Returns a notice if the fastest path is not taken.
+        Return the reason, for a warning, if a slower path has to be taken.
         """
         config = self.lm.config
         prompt, *responses = torch.randint(config.vocab_size, (12,), generator=torch.Generator()).split([4, 5, 3])
@@ -65,21 +65,27 @@ class Network(nn.Module):
             parts = [responses] if shares_prompts else [[response] for response in responses]
             return torch.cat([self.infer(PackedRow([(prompt, part)], device))[0] for part in parts])
 
-        expected = run(False, False)
+        expected = run(shares_prompts=False, chunks_logits=False)
         tolerance = expected.std() * (1e-3 if self.dtype == torch.float32 else 0.15)
+
+        def agrees(output: Tensor) -> bool:
+            return bool((output - expected).abs().mean() <= tolerance)
+
         obstacle = attention.obstacle(config, max_tokens)
         plain_head = self.value_head is not None or has_plain_head(self.lm)
-        notice = None
-        if plain_head and not obstacle and attention.has_varlen(device, self.dtype):
-            try:
-                if (run(True, True, varlen=True) - expected).abs().mean() <= tolerance:
-                    return None
-                notice = "gives other results with varlen_attn"
-            except RuntimeError as error:  # as on cards before Ampere, or with very wide heads
-                notice = f"cannot use varlen_attn ({str(error).splitlines()[0]})"
-        if plain_head and not obstacle and (run(True, True) - expected).abs().mean() <= tolerance:
-            return notice and f"{notice}, so it makes one attention call per response"
-        self.use_fast_paths(False, plain_head and bool((run(False, True) - expected).abs().mean() <= tolerance))
+        if plain_head and not obstacle:
+            notice = None
+            if attention.has_varlen(device, self.dtype):
+                try:
+                    if agrees(run(shares_prompts=True, chunks_logits=True, varlen=True)):
+                        return None
+                    notice = "gives other results with varlen_attn"
+                except RuntimeError as error:  # as on cards before Ampere, or with very wide heads
+                    notice = f"cannot use varlen_attn ({str(error).splitlines()[0]})"
+            if agrees(run(shares_prompts=True, chunks_logits=True)):
+                return notice and f"{notice}, so it makes one attention call per response"
+        chunks_logits = plain_head and agrees(run(shares_prompts=False, chunks_logits=True))
+        self.use_fast_paths(shares_prompts=False, chunks_logits=chunks_logits)
         if not plain_head:
             obstacle = obstacle or "has a head with a bias, a scale or a cap"
         elif not self.chunks_logits:

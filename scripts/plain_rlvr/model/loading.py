@@ -24,7 +24,7 @@ from plain_rlvr.storage import saved_models
 
 
 def load_network(role: str, name: str, args: Args, plan: Plan, ranks: Ranks, *, trains: bool, moves: bool) -> Network:
-    """The model `name`, ready for an optimizer. `role` is "policy", "critic" or a reference's name."""
+    """Load the model `name`, ready for an optimizer. `role` is "policy", "critic" or a reference's name."""
     files = model_files.locate(name, role if role == "critic" else "policy")
     network = build(files, args, plan.dtype).requires_grad_(trains)
     if trains and args.lora_rank:
@@ -40,8 +40,10 @@ def load_network(role: str, name: str, args: Args, plan: Plan, ranks: Ranks, *, 
 
 
 def build(files: ModelFiles, args: Args, dtype: torch.dtype) -> Network:
-    """A policy, or a critic with a reward model's own head or a new one. The weights are not yet on a device."""
-    lm, head, is_critic = model_files.map_weights(files), None, files.role == "critic"
+    """Build a network whose weights are not yet on a device. A critic keeps a reward model's head or gets a new one."""
+    lm = model_files.map_weights(files)
+    is_critic = files.role == "critic"
+    head = None
     torch.manual_seed(args.seed)  # new weights are the same on every rank and in every placement
     if model_files.is_reward_model(lm.config):
         is_usable = is_critic and lm.config.num_labels == 1
@@ -53,7 +55,7 @@ def build(files: ModelFiles, args: Args, dtype: torch.dtype) -> Network:
 
 
 def new_value_head(hidden_size: int) -> nn.Linear:
-    """Its first values are close to 0."""
+    """Make a critic's head with small weights, so that its first values are close to 0."""
     head = nn.Linear(hidden_size, 1)
     nn.init.normal_(head.weight, std=0.01 / hidden_size**0.5)
     nn.init.zeros_(head.bias)
@@ -61,13 +63,17 @@ def new_value_head(hidden_size: int) -> nn.Linear:
 
 
 def lora_targets(lm: Any, role: str) -> dict[str, Any]:
-    """Every linear layer but the LM head. In a mixture of experts, the MLPs are left out too."""
-    layers = {name: x for name, x in lm.named_modules() if isinstance(x, nn.Linear | transformers.Conv1D)}
-    layers = {name: layer for name, layer in layers.items() if layer is not lm.get_output_embeddings()}
+    """Choose every linear layer but the LM head. In a mixture of experts, leave out the MLPs too."""
+    skipped: tuple[str, ...] = ()
     if any("expert" in name and weight.dim() == 3 for name, weight in lm.named_parameters()):
         # peft takes these names to mean the stacked experts, whose adapters `merged_weights` could not merge.
-        layers = {name: x for name, x in layers.items() if not name.endswith(("gate_proj", "up_proj", "down_proj"))}
+        skipped = ("gate_proj", "up_proj", "down_proj")
         warn(f"--lora-rank adapts the {role}'s attention, and leaves its MLPs and experts frozen")
+    layers = {}
+    for name, layer in lm.named_modules():
+        is_linear = isinstance(layer, nn.Linear | transformers.Conv1D)
+        if is_linear and layer is not lm.get_output_embeddings() and not name.endswith(skipped):
+            layers[name] = layer
     return layers
 
 
@@ -80,14 +86,14 @@ def add_lora(lm: Any, layers: dict[str, Any], rank: int, files: ModelFiles) -> d
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern, fan_in_fan_out=conv1d)
     base, config.revision = saved_models.split_commit(files.name)
     config.base_model_name_or_path = model_files.full_name(base)
-    # peft rounds new adapters to their layer's dtype. A checkpoint's is fp32, but its weights are not read yet.
+    # peft rounds new adapters to their layer's dtype, so fp32 placeholders stand in for a checkpoint's unread weights.
     unread = [(layer.weight, layer.weight.data) for layer in layers.values() if files.updates]
     for weight, data in unread:
         weight.data = torch.zeros(()).expand(data.shape)
     peft.inject_adapter_in_model(config, lm)
     for weight, data in unread:
         weight.data = data
-    adapters = {name: x for name, x in lm.named_modules() if isinstance(x, peft.tuners.lora.LoraLayer)}
+    adapters = {name: layer for name, layer in lm.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)}
     require(adapters.keys() == layers.keys(), f"--lora-rank does not support {lm.config.model_type} models")
     return adapters
 
@@ -99,20 +105,20 @@ def shard(
     device, dtype = ranks.device, plan.dtype
     layers = [module for module in network.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
     for path, buffer in list(network.named_buffers(remove_duplicate=False)):
-        _replace(network, path, update(path, buffer).to(device, copy=True))
+        set_tensor(network, path, update(path, buffer).to(device, copy=True))
     names = {weight: name for name, weight in network.named_parameters()}
     placed: dict[Tensor, nn.Parameter] = {}
     for module in [*layers, network]:
         for path, weight in list(module.named_parameters(remove_duplicate=False)):
             if weight in names:
-                tensor = update(names.pop(weight), weight.detach())
-                # LoRA's base is saved again, so it may be held in the compute dtype only if that rounds nothing.
-                narrow = not trains or (not weight.requires_grad and tensor.dtype == dtype)
-                # In bf16 a moving average would round its small steps away.
-                tensor = tensor.to(device, dtype if narrow and not moves else torch.float32, copy=True)
+                tensor = update(names.pop(weight), weight.detach())  # a checkpoint's value, if one was named
+                # LoRA's base is exported again, so it is held in the compute dtype only if that rounds nothing.
+                may_cast = not trains or (not weight.requires_grad and tensor.dtype == dtype)
+                # A moving reference stays in fp32, since bf16 would round its small steps away.
+                tensor = tensor.to(device, dtype if may_cast and not moves else torch.float32, copy=True)
                 placed[weight] = nn.Parameter(tensor, weight.requires_grad)
-            if weight in placed:  # as it is again where weights are tied
-                _replace(module, path, placed[weight])
+            if weight in placed:  # a tied weight comes here once for each of its paths
+                set_tensor(module, path, placed[weight])
         if plan.parallel == "fsdp":
             placed.clear()  # or the full tensors would stay beside their shards
             precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -122,13 +128,13 @@ def shard(
 
 def wrap(network: Network, ranks: Ranks) -> DistributedDataParallel:
     wrapped = DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
-    # DDP settles its buckets in two backward passes. Empty ones here keep the order of its sums after a resume,
-    # and make the gradients views of the buckets before a second copy of them could pile up.
+    # DDP rearranges its buckets after the first backward pass. Two empty passes get that done now, so a resumed run
+    # sums in the same order as an unbroken one, and gradients are views of the buckets, not a second copy.
     for _ in range(2):
         wrapped(PackedRow([(torch.arange(1), [])], ranks.device))[0].sum().backward()
     return wrapped
 
 
-def _replace(module: nn.Module, path: str, tensor: Tensor) -> None:
+def set_tensor(module: nn.Module, path: str, tensor: Tensor) -> None:
     owner, _, attribute = path.rpartition(".")
     setattr(module.get_submodule(owner), attribute, tensor)

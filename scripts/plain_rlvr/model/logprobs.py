@@ -15,7 +15,7 @@ _SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multip
 
 
 def has_plain_head(lm: Any) -> bool:
-    """Whether the logits are a matrix product and no more, as far as the model says. Only then can they be chunked."""
+    """Tell whether the LM head has no bias, scale or soft cap. Only then can the logits be computed in chunks."""
     is_capped = any(getattr(lm.config, name, None) for name in _SOFT_CAPS)
     is_scaled = any(getattr(lm.config, name, None) not in (None, 1) for name in _SCALES)
     return lm.get_output_embeddings().bias is None and not is_capped and not is_scaled
@@ -28,7 +28,7 @@ class ChunkedLogprobs(torch.autograd.Function):
     def chunks(
         hidden: Tensor, head: Tensor, targets: Tensor, temperature: float
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Yield a vocabulary slice, its logits [T, slice], the targets' columns [T, 1] and which targets are in it."""
+        """Yield each vocabulary slice, its logits [T, slice], each target's column [T, 1], and whether it is inside."""
         max_logits = LOGITS_PER_CHUNK if is_accelerator(hidden.device) else cpu.LOGITS_PER_CHUNK
         size = 256 * max(1, max_logits // 256 // max(1, len(hidden)))
         for start in range(0, len(head), size):

@@ -1,4 +1,4 @@
-"""A loaded model: forward and backward passes, the optimizer and offloading. Any layout gives one rank's gradient."""
+"""A loaded model: its forward and backward passes, optimizer and offloading, on one rank or under DDP or FSDP2."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -62,21 +62,21 @@ class Model:
     # What a script calls
 
     def logprobs(self, micro: PackedRow) -> tuple[Tensor, Tensor]:
-        """A policy's log-prob of each response token at the sampling temperature [T], and the entropy there [T]."""
+        """Compute a policy's log-prob of each response token [T], and its entropy there [T], at --temperature."""
         return self._wrapped(micro)
 
     def values(self, micro: PackedRow) -> Tensor:
-        """A critic's value of the text before each response token [T]."""
+        """Compute a critic's value of the text before each response token [T]."""
         return self._wrapped(micro)[0]
 
     def backward(self, loss: Tensor) -> None:
         """Add one micro-batch's part of the update's loss to the gradient."""
-        loss = loss * self.ranks.pool_size  # DDP and FSDP2 take the mean over ranks, and these parts add up
+        loss = loss * self.ranks.pool_size  # DDP and FSDP2 average over ranks, but the ranks' parts must add up
         loss.backward()
         self._loss += loss.detach()
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
-        """Clip the gradient (0: leave it), log the update's loss, and return the norm before clipping."""
+        """Clip the gradient to `max_norm` unless that is 0, log the update's loss, and return the unclipped norm."""
         self.before_clipping(self)
         norm = full_tensor(nn.utils.clip_grad_norm_(self.trained_weights().values(), max_norm or math.inf))
         self._metrics.log(f"{self.name}/loss", self._loss)
@@ -98,10 +98,10 @@ class Model:
         self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
     def set_lr(self, lr: float) -> None:
-        """Set and log the learning rate. Further parameter groups keep the ratio to it that they were made with."""
+        """Set and log the learning rate. Parameter groups made with rates 1e-6 and 3e-6 get `lr` and 3 × `lr`."""
         require(lr >= 0, f"the {self.name}'s learning rate must be 0 or more, not {lr}")
         initial = [group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
-        first = next(filter(None, initial), None)
+        first = next((rate for rate in initial if rate), None)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * (group["initial_lr"] / first) if first else lr
         self._metrics.log(f"{self.name}/lr", lr)
@@ -126,47 +126,50 @@ class Model:
     # What batches, engines and checkpoints call
 
     def own_micro_batches(self, responses: Sequence[packing.Packable], rows: Tensor) -> list[list[int]]:
-        """This rank's rows for each micro-batch. All ranks get equally many."""
-        budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0
+        """List the rows of each of this rank's micro-batches. Empty ones are added, so all ranks run equally many."""
+        budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0  # with 0, each response runs alone
         if budget and self._on_cpu and self._budget_is_default:
-            budget = cpu.micro_batch_tokens(max((len(response.prompt_ids) for response in responses), default=0))
+            longest_prompt = max((len(response.prompt_ids) for response in responses), default=0)
+            budget = cpu.micro_batch_tokens(longest_prompt)
         copy_cost = 0 if self._on_cpu else 1 / 12  # about the share of a token's activations that keys and values take
+        ranks, sorted_rows = self.ranks, sorted(rows.tolist())
         if self._plan.parallel == "fsdp":
-            rounds = packing.in_lockstep(responses, sorted(rows.tolist()), self.ranks.pool_size, budget, copy_cost)
-            return [parts[self.ranks.pool_rank] for parts in rounds]
-        shares = packing.partition(responses, sorted(rows.tolist()), self.ranks.pool_size)
-        packed = [packing.pack(responses, share, budget, copy_cost) for share in shares]
-        own = packed[self.ranks.pool_rank]
-        return own + [[]] * (max(1, *map(len, packed)) - len(own))
+            rounds = packing.in_lockstep(responses, sorted_rows, ranks.pool_size, budget, copy_cost)
+            return [parts[ranks.pool_rank] for parts in rounds]
+        shares = packing.partition(responses, sorted_rows, ranks.pool_size)
+        by_rank = [packing.pack(responses, share, budget, copy_cost) for share in shares]
+        missing = max(1, *map(len, by_rank)) - len(by_rank[ranks.pool_rank])
+        return by_rank[ranks.pool_rank] + [[]] * missing
 
     def accumulating(self) -> AbstractContextManager:
-        """Within this, DDP adds to the gradient without reducing it. FSDP2 reduces, or it would stay unsharded."""
+        """Accumulate gradients without DDP's all-reduce. FSDP2 still reduces, or its gradients would stay unsharded."""
         return self._wrapped.no_sync() if isinstance(self._wrapped, DistributedDataParallel) else nullcontext()
 
     def predict(self, responses: Sequence[packing.Packable], rows: Tensor, entropy: bool = False) -> tuple[Tensor, ...]:
-        """Log-probs or values [N], and entropies if asked for, with 0 outside `rows`. All ranks call this."""
+        """Compute log-probs or values [N], and entropies if asked, with 0 outside `rows`. All ranks call this."""
         lengths = torch.tensor([len(response.ids) for response in responses], dtype=torch.int64)
-        results = [torch.zeros(int(lengths.sum())) for _ in range(1 + entropy)]
-        for own in self.own_micro_batches(responses, rows) if self.here else ():
-            packed = packing.PackedResponses(responses, lengths, own, self.ranks.device)
-            for result, output in zip(results, self.infer(packed), strict=False):
-                result[packed.places] = output.cpu()
-        return tuple(map(self.ranks.sum, results))
+        results = [torch.zeros(int(lengths.sum())) for _ in range(2 if entropy else 1)]
+        if self.here:
+            for micro_rows in self.own_micro_batches(responses, rows):
+                packed = packing.PackedResponses(responses, lengths, micro_rows, self.ranks.device)
+                for result, output in zip(results, self.infer(packed), strict=False):
+                    result[packed.places] = output.cpu()
+        return tuple(map(self.ranks.sum, results))  # each token is 0 on all ranks but one, so the sum gathers
 
     def infer(self, packed: PackedRow) -> tuple[Tensor, ...]:
-        """Log-probs and entropies, or values alone, [T] each and without gradient."""
+        """Compute log-probs and entropies, or values alone, [T] each and without gradient."""
         return self.network.infer(packed)
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def changing_weights(self) -> dict[str, Tensor]:
-        """What a checkpoint has to hold: the persistent buffers, and all weights that are not frozen."""
+        """Return what a checkpoint has to hold: the persistent buffers, and all weights that are not frozen."""
         state = named_state(self.network).items()
         return {name: x for name, x in state if self.moves or x.requires_grad or not isinstance(x, nn.Parameter)}
 
     def is_finite(self) -> bool:
-        """Whether this rank's part of the trained weights is, and the output on a few tokens. All ranks call this."""
+        """Tell whether this rank's trained weights, and the output on a few tokens, are finite. All ranks call this."""
         if not (self.here and self.trains):
             return True
         output = self.infer(PackedRow([(torch.arange(2), [torch.arange(2)])], self.ranks.device))[0]
@@ -174,7 +177,7 @@ class Model:
         return bool(torch.stack([output.sum(), *sums]).isfinite().all())
 
     def merged_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The state dict, one full tensor at a time. Adapters are added to a copy of the base."""
+        """Yield the state dict, one unsharded tensor at a time. A LoRA adapter is added to a copy of its base."""
         for name, weight in named_state(self.network.lm).items():
             if ".lora_" in name:
                 continue
@@ -182,12 +185,14 @@ class Model:
                 yield name, weight
                 continue
             adapter = self.adapters.get(name.removesuffix(".base_layer.weight"))
-            # Cast first, so that less is gathered.
-            tensor = full_tensor(weight if adapter else weight.detach().to(dtype))
-            yield name.replace(".base_layer", ""), (self._merge(tensor, adapter) if adapter else tensor).to(dtype)
+            if adapter:
+                tensor = self._merge(full_tensor(weight), adapter).to(dtype)
+            else:  # cast first, so that less is gathered
+                tensor = full_tensor(weight.detach().to(dtype))
+            yield name.replace(".base_layer", ""), tensor
 
     def saved_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """`merged_weights` as a model's files hold them, which is also what vLLM reads."""
+        """Yield `merged_weights` with the names and shapes that a model's files use, which vLLM also expects."""
         return model_files.as_saved(self.network.lm, self.merged_weights(dtype))
 
     def _merge(self, base: Tensor, adapter: Any) -> Tensor:
@@ -217,18 +222,19 @@ class AdaptersOff(Model):
 
 @contextmanager
 def offloaded(models: Iterable[Model]) -> Iterator[None]:
-    """Keep all but the policy's weights in host memory. Only storage moves, so DDP's and FSDP2's hooks stay valid."""
+    """Park optimizer states and all weights but the policy's on the host. Only storage moves, so hooks stay valid."""
     tensors: list[Tensor] = []
-    for model in filter(lambda model: model.here, models):
-        if model.name != "policy":
+    for model in models:
+        if model.here and model.name != "policy":
             tensors += model.network.parameters()
-        if model.trains:
-            tensors += [x for state in model.optimizer.state.values() for x in state.values() if x.dim()]
-    parked = [(own, own.untyped_storage().nbytes(), own.to("cpu", copy=True)) for own in map(local_shard, tensors)]
-    for own, _, _ in parked:
-        own.untyped_storage().resize_(0)
+        if model.here and model.trains:
+            for state in model.optimizer.state.values():
+                tensors += [x for x in state.values() if x.dim()]  # not the step counters
+    parked = [(x, x.untyped_storage().nbytes(), x.to("cpu", copy=True)) for x in map(local_shard, tensors)]
+    for shard, _, _ in parked:
+        shard.untyped_storage().resize_(0)
     yield
     devices.release_cached_memory()
-    for own, size, on_host in parked:
-        own.untyped_storage().resize_(size)
-        own.copy_(on_host)
+    for shard, size, on_host in parked:
+        shard.untyped_storage().resize_(size)
+        shard.copy_(on_host)

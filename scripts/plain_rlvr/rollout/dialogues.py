@@ -1,11 +1,11 @@
-"""One engine's responses, from turn to turn. Tools run while the engine works, and yet timing decides nothing.
+"""One engine's sampling loop, from turn to turn. Tools run while the engine samples, but their speed changes no token.
 
-A response takes its next turn a fixed number of the engine's steps after the last one ended. If the reply is late,
-the engine waits. So the batches are the same in every run, and on all ranks of a tensor-parallel engine.
+A response's next turn starts a fixed number of engine steps after its last turn ended. If the reply is not ready by
+then, the engine waits. So the batches are the same in every run, and on all ranks of a tensor-parallel engine.
 """
 
 import copy
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -25,16 +25,16 @@ class Queue(Protocol):
     def __len__(self) -> int: ...
     def add(self, row: int, request: Request) -> None: ...
     def step(self) -> dict[int, Sample]:
-        """The requests that have ended, by their rows. After an interrupt, requests are dropped."""
+        """Run one engine step, and return the samples that ended in it, by row. An interrupt drops all requests."""
 
     def gather(self, value: Any) -> list[Any]:
-        """The value from each of the engine's ranks."""
+        """Collect `value` from each of the engine's ranks."""
 
 
 class Dialogues:
-    """Samples each response to its end, or until it has its goal of tokens. It changes only its own copies of them.
+    """Samples each response until it ends or has `goals[response]` tokens. It changes only its copies, `responses`.
 
-    `answers(row)` says whether this rank's workers answer a response. One rank of the engine does, for all.
+    One of the engine's ranks gets a response's replies from its workers, and shares them: the one where `answers(row)`.
     """
 
     def __init__(
@@ -62,7 +62,8 @@ class Dialogues:
                 self._turns.poll()
 
     def _extend(self, row: int, sample: Sample) -> None:
-        response, ids, logprobs = self.responses[row], *map(torch.from_numpy, sample)
+        response = self.responses[row]
+        ids, logprobs = map(torch.from_numpy, sample)
         count = self._turns.tokens_to_keep(response, ids)
         response.extend(ids[:count].int(), logprobs[:count].float())
         self._go_on(row)
@@ -71,8 +72,8 @@ class Dialogues:
         due = []
         while self._waiting and self._waiting[0][0] == self._step:
             due.append(self._waiting.popleft())
-        parts = self._queue.gather({row: wait() for _, row, wait in due if wait})
-        replies = {row: reply for part in parts for row, reply in part.items()}
+        answered_here = {row: wait() for _, row, wait in due if wait}
+        replies = ChainMap(*self._queue.gather(answered_here))
         for _, row, _ in due:
             self._add_reply(row, replies[row])
 
@@ -82,9 +83,10 @@ class Dialogues:
         self._go_on(row)
 
     def _go_on(self, row: int) -> None:
-        """A response gets a reply, ends, gets more tokens, or is left in the middle at the end of its budget."""
+        """Decide what happens next to a response: it gets a reply, ends, gets more tokens, or pauses at its goal."""
         response = self.responses[row]
-        room, budget = response.limit - response.length_with_replies, self._goals[row] - len(response.ids)
+        room = response.limit - response.length_with_replies
+        budget = self._goals[row] - len(response.ids)
         if response.ended:
             self._turns.leave(response)
         elif self._turns.is_finished(response):
@@ -92,7 +94,7 @@ class Dialogues:
                 wait = self._turns.ask(response) if self._answers(row) else None
                 self._waiting.append((self._step + self._queue.delay, row, wait))
             else:
-                self._add_reply(row, {})
+                self._add_reply(row, {})  # a reply without `ids` ends the response
         elif not room:
             self._add_reply(row, {"truncated": True})
         elif budget:

@@ -32,7 +32,7 @@ class SamplingOptions:
     prefixes: Sequence[Tensor] = ()  # none, or one for each problem
 
     def describe(self) -> dict[str, Any]:
-        """As JSON values, for the record."""
+        """Return the options as JSON values for the step's record, with a hash in place of the prefixes."""
         return vars(self) | {"prefixes": describe_tokens(self.prefixes)}
 
 
@@ -43,7 +43,7 @@ def describe_tokens(given: Sequence[Tensor]) -> str | None:
 def of_call(
     args: Args, task: Task, problems: int | Sequence[Problem], prefixes: Sequence[TextOrIds] | None, **settings: Any
 ) -> SamplingOptions:
-    """The options of a `rollout` call. A setting that is None is the flag's."""
+    """Check a `rollout` call's arguments and return its options. A setting left at None takes its flag's value."""
     flags = SamplingOptions(args.group_size, args.temperature, args.max_new_tokens)
     given = replace(flags, **{name: value for name, value in settings.items() if value is not None})
     size, temperature, limit = given.group_size, given.temperature, given.max_new_tokens
@@ -65,24 +65,24 @@ def of_call(
     require(task.turns.limit == 1, "prefixes cannot be used with several turns; set --max-turns 1")
     encoded = _encode(task, problems, prefixes, "prefixes", ending=[])
     for ids in encoded:
-        require(
-            len(ids) < limit,
-            f"a prefix of {len(ids)} tokens leaves no room, since it counts against the limit of {limit}",
-        )
+        too_long = f"a prefix of {len(ids)} tokens leaves no room, since it counts against the limit of {limit}"
+        require(len(ids) < limit, too_long)
         require(set(task.stop_ids).isdisjoint(ids[-1:].tolist()), "a prefix ends with a stop token; leave that out")
     return replace(options, prefixes=encoded)
 
 
 def responses_from(args: Args, task: Task, problems: Sequence[Problem], texts: Sequence[TextOrIds]) -> list[Response]:
-    """Unscored responses with the given tokens. One that is over the limit is truncated, as if it had been sampled."""
+    """Make an unscored response from each text. A text over --max-new-tokens is truncated, as a sample would be."""
     require(not task.turns.has_env, "from_texts cannot be used with an Env, which scores a response turn by turn")
-    limit, ending = args.max_new_tokens, prompts.end_of_turn(task.tokenizer, task.chat) or task.stop_ids[:1]
+    limit = args.max_new_tokens
+    ending = prompts.end_of_turn(task.tokenizer, task.chat) or task.stop_ids[:1]
     responses = []
     for problem, ids in zip(problems, _encode(task, problems, texts, "texts", ending), strict=True):
         require(len(ids), "from_texts got an empty tensor of ids")
         (response,) = new_group(problem, torch.tensor(task.encode(problem)), [0], limit, on_policy=False)
         response.extend(ids[:limit], torch.zeros(len(ids[:limit])))
-        response.ended, response.truncated = True, len(ids) >= limit and int(ids[limit - 1]) not in task.stop_ids
+        response.ended = True
+        response.truncated = len(ids) >= limit and int(ids[limit - 1]) not in task.stop_ids
         responses.append(response)
     if truncated := sum(response.truncated for response in responses):
         warn(f"from_texts truncated {truncated} of {len(responses)} texts at --max-new-tokens {limit}")
@@ -92,10 +92,9 @@ def responses_from(args: Args, task: Task, problems: Sequence[Problem], texts: S
 def _encode(
     task: Task, problems: Sequence[Problem], given: Sequence[TextOrIds], name: str, ending: list[int]
 ) -> list[Tensor]:
-    """Token ids stay exactly as they are. Text is tokenised, and gets `ending`."""
-    require(
-        not isinstance(given, str) and len(given) == len(problems), f"{name} must be a list, with one for each problem"
-    )
+    """Tokenise each text in `given` and append `ending`. Token ids stay as they are. Errors call the list `name`."""
+    is_list = not isinstance(given, str) and len(given) == len(problems)
+    require(is_list, f"{name} must be a list, with one for each problem")
     encoded = []
     for problem, item in zip(problems, given, strict=True):
         tokens = prompts.encode_own_words(item, task.tokenizer, task.chat) + ending if isinstance(item, str) else item

@@ -22,7 +22,7 @@ NO_IDS = torch.zeros(0, dtype=torch.int32)
 class Reply(NamedTuple):
     """What stands between two turns of the model. It is context, and is never trained on."""
 
-    after: int  # so many of the model's tokens come before it
+    after: int  # how many of the model's tokens come before it
     ids: Tensor
     messages: list[dict[str, Any]]  # the model's turn as a chat message, and then those that answer it
 
@@ -41,7 +41,7 @@ class Decoding(NamedTuple):
 
     temperature: float  # 0 is greedy
     top_p: float
-    stop_strings: Sequence[str] = ()  # an engine may stop at one. If it runs on, the rest is dropped
+    stop_strings: Sequence[str] = ()  # each ends a turn. `Dialogues` drops what an engine samples after one
     decode: Callable[[list[int]], str] = str
 
 
@@ -58,15 +58,15 @@ class Response:
     replies: tuple[Reply, ...] = ()
     seed: int = 0
     ended: bool = True
-    stale_tokens: int = 0  # so many of `ids` were sampled in earlier steps, under --rollout-budget
+    stale_tokens: int = 0  # how many of `ids` were sampled in earlier steps, under --rollout-budget
     age: int = 0  # the steps that its group has waited since it ended, under --rollout-budget
     limit: int = 0  # the most tokens that it may have, replies included
     tool_errors: Sequence[str] = ()  # one for each tool call, and empty where the call worked
     prefix_ids: Tensor = NO_IDS  # the given start of the response, which is context. A group shares it
     on_policy: bool = True  # the policy sampled it, at --temperature
-    env_seed: int = 0
-    earned: Sequence[Reward | None] = ()  # for each turn that was answered, what `Env.step` gave if it got the turn
-    equal_answer: str | None = None  # in evaluation, the group's first answer that the reward finds equal to its own
+    env_seed: int = 0  # seeds its `Env`. A group shares it
+    earned: Sequence[Reward | None] = ()  # each answered turn's reward from `Env.step`, or None if a tool answered it
+    equal_answer: str | None = None  # in evaluation, the group's first answer that the reward finds equal to this one
 
     @property
     def score(self) -> float:
@@ -75,7 +75,7 @@ class Response:
 
     @property
     def correct(self) -> float:
-        """From 0 to 1, where 1 means right. It is the score, unless the reward returns the two apart."""
+        """From 0 to 1, where 1 means right. It equals the score, unless the reward returns a separate "correct"."""
         return self.result.correct
 
     @property
@@ -116,10 +116,11 @@ class Response:
 
     @property
     def turn_rewards(self) -> list[float]:
-        """What each turn earned. The last one also gets what is missing to the score, which is all after a failure."""
+        """What each turn earned. The last turn also gets the rest of the score: all of it, if the reward failed."""
         rewards = [0.0] * self.turns
-        for turn, reward in enumerate(() if self.has_failed else self.earned):
-            rewards[turn] = reward["score"] if reward else 0.0
+        for turn, reward in enumerate(self.earned):
+            if reward and not self.has_failed:
+                rewards[turn] = reward["score"]
         rewards[-1] += self.score - math.fsum(rewards)
         return rewards
 
@@ -132,10 +133,11 @@ class Response:
         return self.prefix_ids.shape[0] + self.ids.shape[0] + sum(len(reply.ids) for reply in self.replies)
 
     def with_replies(self) -> tuple[Tensor, Tensor]:
-        """All tokens after the prompt in their order, and a mask of those that the model sampled."""
+        """Return all tokens after the prompt in their order, and a mask of those that the model sampled."""
         first, *later = self.ids.tensor_split([reply.after for reply in self.replies])
-        pieces = [self.prefix_ids, first]
-        pieces += [x for reply, turn in zip(self.replies, later, strict=True) for x in (reply.ids, turn)]
+        pieces = [self.prefix_ids, first]  # context and sampled tokens alternate
+        for reply, turn in zip(self.replies, later, strict=True):
+            pieces += [reply.ids, turn]
         is_sampled = [torch.full(piece.shape, index % 2 == 1) for index, piece in enumerate(pieces)]
         return torch.cat(pieces), torch.cat(is_sampled)
 
@@ -160,7 +162,7 @@ class Response:
         truncated: bool = False,
         failure: dict[str, str] | None = None,
     ) -> None:
-        """Take in what follows the model's first `after` tokens. Without a reply's `ids`, the response ends."""
+        """Add the reply that follows the model's first `after` tokens. If `ids` is None, end the response instead."""
         self.tool_errors, self.earned = (*self.tool_errors, *tool_errors), (*self.earned, *earned)
         if ids is not None:
             self.replies += (Reply(after, torch.tensor(ids, dtype=torch.int32), list(messages)),)
@@ -170,8 +172,9 @@ class Response:
             self.result = Result(0.0, failure["status"], None, _IN_REPLY + failure["cause"])
 
     def forget_failure(self) -> None:
-        """Go back to where the reward failed: before the score, or before a reply."""
-        self.ended, self.result = not self.result.error.startswith(_IN_REPLY), UNSCORED
+        """Clear a failed result so that the call is made again. If a reply failed, the response is open again."""
+        self.ended = not self.result.error.startswith(_IN_REPLY)
+        self.result = UNSCORED
 
 
 Group = list[Response]
@@ -179,7 +182,7 @@ Group = list[Response]
 
 @functools.lru_cache(maxsize=1)
 def _shared_start(prompt_ids: Tensor, prefix_ids: Tensor) -> Tensor:
-    """The new responses of a group get the very same tensor, which lets an engine read it once."""
+    """Join prompt and prefix. The cache gives a whole group the same tensor, which an engine then reads only once."""
     return torch.cat([prompt_ids, prefix_ids]) if len(prefix_ids) else prompt_ids
 
 
@@ -188,23 +191,28 @@ def has_ended(group: Group) -> bool:
 
 
 def new_group(problem: Problem, prompt_ids: Tensor, seeds: list[int], limit: int, **fields: Any) -> Group:
-    """One empty response for each seed. All get the same `env_seed`, of the 31 bits that any library accepts."""
+    """Make one empty response per seed. They share one `env_seed`, cut to 31 bits so that any library accepts it."""
     empty = Response(problem, prompt_ids, NO_IDS, torch.zeros(0), False, UNSCORED, ended=False, limit=limit, **fields)
     return [replace(empty, seed=seed, env_seed=seeds[0] % 2**31) for seed in seeds]
 
 
 def to_plain(group: Group) -> dict[str, Any]:
-    """A group of a training problem as JSON values and tensors, for a checkpoint."""
-    shared = ("problem", "prompt_ids", "prefix_ids")
-    responses = [{k: v for k, v in vars(x).items() if k not in shared} | {"result": vars(x.result)} for x in group]
-    prefix = {"prefix_ids": group[0].prefix_ids} if len(group[0].prefix_ids) else {}
-    return {"problem": group[0].problem.id, "prompt_ids": group[0].prompt_ids, "responses": responses, **prefix}
+    """Convert a training group to JSON values and tensors, for a checkpoint."""
+    first, shared = group[0], ("problem", "prompt_ids", "prefix_ids")
+    responses = []
+    for response in group:
+        fields = {name: value for name, value in vars(response).items() if name not in shared}
+        responses.append(fields | {"result": vars(response.result)})
+    prefix = {"prefix_ids": first.prefix_ids} if len(first.prefix_ids) else {}
+    return {"problem": first.problem.id, "prompt_ids": first.prompt_ids, "responses": responses, **prefix}
 
 
 def from_plain(saved: dict[str, Any], problem: Problem, limit: int) -> Group:
-    """The group that `to_plain` was given. Older checkpoints do not hold its `limit`."""
-    group, shared = [], {"limit": limit, "prefix_ids": saved.get("prefix_ids", NO_IDS)}
-    for fields in saved["responses"]:
-        rebuilt = {"result": Result(**fields["result"]), "replies": tuple(Reply(*x) for x in fields["replies"])}
-        group.append(Response(problem, saved["prompt_ids"], **shared | fields | rebuilt))
+    """Rebuild the group that `to_plain` was given. `limit` is used only if an older checkpoint did not store one."""
+    group = []
+    for stored in saved["responses"]:
+        fields = {"limit": limit, "prefix_ids": saved.get("prefix_ids", NO_IDS), **stored}
+        fields["result"] = Result(**stored["result"])
+        fields["replies"] = tuple(Reply(*reply) for reply in stored["replies"])
+        group.append(Response(problem, saved["prompt_ids"], **fields))
     return group

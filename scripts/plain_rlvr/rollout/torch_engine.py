@@ -1,5 +1,6 @@
 """Sample many responses per prompt in plain torch, for machines without vLLM. A response depends on its seed alone.
 
+A wave is a run of responses that fit in memory together, and are decoded as one batch.
 Shapes: P prompts, B rows (one per unfinished response), V vocabulary, d numbers per attention head.
 """
 
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 
 from plain_rlvr.distributed.devices import is_accelerator
 from plain_rlvr.distributed.ranks import Sample
-from plain_rlvr.model import attention, cpu
+from plain_rlvr.model import attention, cpu, loading
 from plain_rlvr.model.memory_plan import Plan
 from plain_rlvr.model.model import Model
 from plain_rlvr.rollout.response import Decoding, Request
@@ -35,12 +36,12 @@ class Settings:
     temperature: float = 1.0
     top_p: float = 1.0
     cache_bytes: int = 2**31
-    """Responses are sampled in waves that need no more than this."""
+    """The memory that one wave may use for keys, values and logits."""
     prefill_tokens: int = 1024
     ends_turn: Callable[[np.ndarray], bool] | None = None
-    """Asked with a row's new tokens, after each of them."""
+    """Called after every token with all of a row's new tokens. If it returns True, the row stops."""
     cancelled: Callable[[], bool] = lambda: False
-    """Asked after every token. Once it is true, what `generate` returns is incomplete."""
+    """Called after every token. Once it returns True, sampling stops and its results are incomplete."""
 
 
 class TorchEngine:
@@ -57,7 +58,7 @@ class TorchEngine:
         )
 
     def wake(self, policy: Model) -> None:
-        """Weights that need no merging, gathering or casting are shared with the policy, not copied."""
+        """Build the sampling model. Weights that need no merging, gathering or casting are shared, not copied."""
         weights = dict(policy.merged_weights(self._dtype))
         self._lm = sampling_model(policy.network.lm, weights, policy.network.shares_prompts)
 
@@ -71,10 +72,13 @@ class TorchEngine:
         most = max((request.max_tokens for request in requests), default=1)
         settings = replace(self._settings, temperature=decoding.temperature, top_p=decoding.top_p, max_new_tokens=most)
         if stops := decoding.stop_strings:
-            tail = 1 + max(len(stop.encode()) for stop in stops)  # a token is at least a byte
-            settings = replace(
-                settings, ends_turn=lambda ids: any(map(decoding.decode(ids[-tail:].tolist()).__contains__, stops))
-            )
+            tail = 1 + max(len(stop.encode()) for stop in stops)  # enough tokens, since each is at least a byte
+
+            def ends_turn(ids: np.ndarray) -> bool:
+                text = decoding.decode(ids[-tail:].tolist())
+                return any(stop in text for stop in stops)
+
+            settings = replace(settings, ends_turn=ends_turn)
         samples = serve(self._lm, requests, settings)
         return [] if settings.cancelled() else samples
 
@@ -103,14 +107,13 @@ class Rounds:
 
 
 def sampling_model(like: Any, weights: dict[str, Tensor], shares_prompts: bool) -> Any:
-    """A model of the same kind as `like` on these very tensors, free of any wrappers, adapters and hooks."""
+    """Build a model of `like`'s class that uses `weights` without copying, and has no wrappers, adapters or hooks."""
     with torch.device("meta"):
         lm = type(like)(copy.deepcopy(like.config)).eval()
     lm.load_state_dict(weights, strict=False, assign=True)
     lm.tie_weights()
     for name, buffer in like.named_buffers():
-        owner, _, attribute = name.rpartition(".")
-        setattr(lm.get_submodule(owner), attribute, buffer)
+        loading.set_tensor(lm, name, buffer)
     if shares_prompts:
         lm.set_attn_implementation(attention.NAME)
     if not is_accelerator(lm.device):
@@ -119,13 +122,13 @@ def sampling_model(like: Any, weights: dict[str, Tensor], shares_prompts: bool) 
 
 
 def generate(lm: Any, prompts: Sequence[Tensor], seeds: Sequence[int], settings: Settings) -> list[Sample]:
-    """The token ids and log-probs of one new response per seed."""
+    """Sample one new response for each prompt and its seed, and return their token ids and log-probs."""
     requests = [Request(prompt, seed, 0, settings.max_new_tokens) for prompt, seed in zip(prompts, seeds, strict=True)]
     return serve(lm, requests, settings)
 
 
 def serve(lm: Any, requests: Sequence[Request], settings: Settings) -> list[Sample]:
-    """Each request's new token ids and log-probs. Neighbours whose context is the same tensor share it."""
+    """Sample each request's token ids and log-probs. Adjacent requests with one `context` tensor share its cache."""
     samples = []
     for wave in _waves(lm.config, [request.context for request in requests], settings):
         if not settings.cancelled():
@@ -138,10 +141,11 @@ def _shares_prompts(config: Any) -> bool:
 
 
 def _waves(config: Any, prompts: Sequence[Tensor], settings: Settings) -> Iterator[slice]:
-    """Runs of rows that fit in memory together. With the model's own attention, a run has one prompt."""
+    """Split the rows into waves that fit in `cache_bytes`. Without shared-prefix attention, a wave has one prompt."""
     heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    token_bytes = 2 * 4 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    token_bytes = 2 * 4 * config.num_hidden_layers * kv_heads * head_size  # keys and values, in fp32
     row_bytes = token_bytes * settings.max_new_tokens + 6 * 4 * config.vocab_size  # its cache, and copies of its logits
     prompt_bytes = token_bytes * max(map(len, prompts), default=0)
     shares_prompts = _shares_prompts(config)
@@ -158,7 +162,9 @@ def _waves(config: Any, prompts: Sequence[Tensor], settings: Settings) -> Iterat
 
 @torch.inference_mode()
 def _sample_wave(lm: Any, requests: Sequence[Request], settings: Settings) -> list[Sample]:
-    prompts, limits = [x.context for x in requests], np.array([x.max_tokens for x in requests])
+    """Decode all `requests` together, token by token. A row leaves the batch at a stop token or at its limit."""
+    prompts = [request.context for request in requests]
+    limits = np.array([request.max_tokens for request in requests])
     decoder = _SharedPromptDecoder(lm, prompts, settings) if _shares_prompts(lm.config) else _PlainDecoder(lm, prompts)
     streams = [np.random.default_rng(request.seed) for request in requests]
     for stream, request in zip(streams, requests, strict=True):
@@ -166,7 +172,7 @@ def _sample_wave(lm: Any, requests: Sequence[Request], settings: Settings) -> li
             _noise(stream, decoder.logits.shape[1])
     ids = np.zeros((len(prompts), settings.max_new_tokens), dtype=np.int32)
     logprobs, lengths = np.zeros_like(ids, dtype=np.float32), np.zeros(len(prompts), dtype=int)
-    alive = np.arange(len(prompts))
+    alive = np.arange(len(prompts))  # [B], the request in each of the decoder's rows
     for t in range(settings.max_new_tokens):
         all_logprobs = (decoder.logits.float() / (settings.temperature or 1)).log_softmax(-1)  # [B, V]
         if settings.temperature:
@@ -189,10 +195,10 @@ def _sample_wave(lm: Any, requests: Sequence[Request], settings: Settings) -> li
 
 
 def _draw(logprobs: Tensor, top_p: float, streams: list[np.random.Generator]) -> Tensor:
-    """One token per row of `logprobs` [B, V], each from its own random stream.
+    """Draw one token per row of `logprobs` [B, V], each from that row's random stream.
 
-    It picks one of √V blocks and then a token in it, each by the largest p / Exp(1). That needs 2√V random numbers,
-    and unlike a search in the cumulative sum it almost never changes its choice over a rounding error.
+    The largest p / Exp(1) is a draw from p (the Gumbel-max trick). Unlike a search in the cumulative sum, it almost
+    never changes over a rounding error. Drawing one of √V blocks, then a token in it, takes only 2√V random numbers.
     """
     probs = logprobs.exp() if top_p == 1 else _nucleus(logprobs.exp(), top_p)
     noise = torch.from_numpy(np.stack([_noise(stream, probs.shape[1]) for stream in streams])).to(probs.device)
@@ -203,7 +209,7 @@ def _draw(logprobs: Tensor, top_p: float, streams: list[np.random.Generator]) ->
 
 
 def _noise(stream: np.random.Generator, vocabulary: int) -> np.ndarray:
-    """The random numbers [2, √V] of one token."""
+    """Draw the Exp(1) numbers [2, √V] that choose one token."""
     return stream.standard_exponential((2, math.isqrt(vocabulary - 1) + 1))
 
 
@@ -221,17 +227,19 @@ class _SharedPromptDecoder:
 
     def __init__(self, lm: Any, prompts: Sequence[Tensor], settings: Settings) -> None:
         groups = [list(rows) for _, rows in itertools.groupby(prompts, id)]
-        self.lm, self.max_new_tokens, self.filled = lm, settings.max_new_tokens, 0
+        self.lm, self.max_new_tokens = lm, settings.max_new_tokens
+        self.filled = 0  # how many tokens each row has in `row_cache`
         self.seats_per_prompt = max(map(len, groups))
         seats = [(index, seat) for index, group in enumerate(groups) for seat in range(len(group))]
-        self.prompt, self.seat = torch.tensor(seats, device=lm.device).T  # [B], each row's prompt and its place there
+        self.prompt, self.seat = torch.tensor(seats, device=lm.device).T  # [B], a row's prompt and place in its group
         self.lengths = torch.tensor([len(group[0]) for group in groups], device=lm.device)  # [P]
         longest = int(self.lengths.max())
         self.padding = torch.arange(longest, device=lm.device) >= self.lengths[:, None]  # [P, longest]
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # per layer, keys and values [P, head, longest, d]
-        self.own_cache: dict[nn.Module, list[Tensor]] = {}  # per layer, keys and values [B, head, max_new_tokens, d]
+        self.row_cache: dict[nn.Module, list[Tensor]] = {}  # per layer, keys and values [B, head, max_new_tokens, d]
 
-        last_states, together = [], max(1, settings.prefill_tokens // longest)
+        together = max(1, settings.prefill_tokens // longest)  # prompts per forward pass of the prefill
+        last_states = []
         for start in range(0, len(groups), together):
             part = slice(start, start + together)
             ids = torch.cat([group[0] for group in groups[part]]).to(lm.device)
@@ -241,21 +249,20 @@ class _SharedPromptDecoder:
         self.logits = lm.get_output_embeddings()(torch.cat(last_states))[self.prompt]  # [B, V]
 
     def advance(self, kept: Tensor, tokens: Tensor) -> None:
-        """Go on with the rows `kept`, in that order, whose newest tokens are `tokens`."""
+        """Keep only the rows `kept`, in that order, feed them their newest `tokens`, and set the next `logits`."""
         moved = (kept != torch.arange(len(kept), device=kept.device)).nonzero()[:, 0]
         if len(moved):
-            for cache in itertools.chain(*self.own_cache.values()):
+            for cache in itertools.chain(*self.row_cache.values()):
                 cache[moved, :, : self.filled] = cache[kept[moved], :, : self.filled]
         self.prompt, self.seat = self.prompt[kept], self.seat[kept]
         attend = functools.partial(self._attend_to_caches, self.padding[self.prompt, None, None])
-        self.logits = self.lm.get_output_embeddings()(
-            self._run(tokens, self.lengths[self.prompt] + self.filled, attend)
-        )
+        states = self._run(tokens, self.lengths[self.prompt] + self.filled, attend)
+        self.logits = self.lm.get_output_embeddings()(states)
         self.filled += 1
 
     def _run(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         def by_token(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            """`attend` takes [token, head, d], in fp32 since scores in bf16 are too coarse for some models."""
+            """Call `attend` on [token, head, d] in fp32, since scores in bf16 are too coarse for some models."""
             queries, keys, values = (x[0].transpose(0, 1).float() for x in (q, k, v))
             return attend(layer, queries * scale, keys, values).transpose(0, 1)[None].to(q.dtype)
 
@@ -263,31 +270,31 @@ class _SharedPromptDecoder:
         return output.last_hidden_state[0]
 
     def _attend_in_prompts(self, part: slice, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention within each of some prompts laid end to end, whose keys and values are stored."""
+        """Prefill the prompts in `part`, laid end to end: cache their keys and values, and attend within each."""
         if layer not in self.prompt_cache:
             (prompts, longest), rows = self.padding.shape, len(self.seat)
             self.prompt_cache[layer] = [x.new_zeros(prompts, x.shape[1], longest, x.shape[2]) for x in (k, v)]
-            self.own_cache[layer] = [x.new_empty(rows, x.shape[1], self.max_new_tokens, x.shape[2]) for x in (k, v)]
+            self.row_cache[layer] = [x.new_empty(rows, x.shape[1], self.max_new_tokens, x.shape[2]) for x in (k, v)]
         for cache, new in zip(self.prompt_cache[layer], (k, v), strict=True):
             cache[part].transpose(1, 2)[~self.padding[part]] = new
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         pieces = (x.transpose(0, 1)[None].split(self.lengths[part].tolist(), dim=2) for x in (q, k, v))
         causal = functools.partial(F.scaled_dot_product_attention, is_causal=True, scale=1)
-        outputs = [causal(*own) for own in zip(*pieces, strict=True)]
+        outputs = [causal(*qkv) for qkv in zip(*pieces, strict=True)]
         return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
     def _attend_to_caches(self, padding: Tensor, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each row's newest token attends to the row's prompt and to the row's own tokens."""
+        """Cache each row's newest token, and let it attend to the row's prompt and to the row's tokens so far."""
         prompt_k, prompt_v = self.prompt_cache[layer]
-        own_k, own_v = (cache[: len(q), :, : self.filled + 1] for cache in self.own_cache[layer])
-        own_k[:, :, -1], own_v[:, :, -1] = k, v
+        row_k, row_v = (cache[: len(q), :, : self.filled + 1] for cache in self.row_cache[layer])
+        row_k[:, :, -1], row_v[:, :, -1] = k, v
         q = q.unflatten(1, (k.shape[1], -1))  # [B, head, queries per head, d]
-        on_prompt = self._times_own_prompt(q, prompt_k.mT).masked_fill_(padding, -math.inf)
-        weights = torch.cat([on_prompt, q @ own_k.mT], dim=-1).softmax(-1)
-        on_prompt, on_own = weights.split([prompt_k.shape[2], self.filled + 1], dim=-1)
-        return (self._times_own_prompt(on_prompt, prompt_v) + on_own @ own_v).flatten(1, 2)
+        on_prompt = self._times_prompt(q, prompt_k.mT).masked_fill_(padding, -math.inf)
+        weights = torch.cat([on_prompt, q @ row_k.mT], dim=-1).softmax(-1)
+        on_prompt, on_row = weights.split([prompt_k.shape[2], self.filled + 1], dim=-1)
+        return (self._times_prompt(on_prompt, prompt_v) + on_row @ row_v).flatten(1, 2)
 
-    def _times_own_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def _times_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each row's x [B, head, m, i] by its prompt's matrix [P, head, i, j], in one product per prompt."""
         table = x.new_zeros(*matrices.shape[:2], self.seats_per_prompt, *x.shape[2:])
         table[self.prompt, :, self.seat] = x
