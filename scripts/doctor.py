@@ -76,8 +76,8 @@ class _Report:
         self._stdout = sys.stdout  # the run's own messages go to stderr
 
     def add(self, check: Check, level: str = "FAIL") -> None:
-        checks = [Check(**own) for own in self.ranks.gather(vars(check))] if self.ranks else [check]
-        rank, check = next(((rank, own) for rank, own in enumerate(checks) if own.fix), (0, checks[0]))
+        checks = [Check(**fields) for fields in self.ranks.gather(vars(check))] if self.ranks else [check]
+        rank, check = next(((rank, result) for rank, result in enumerate(checks) if result.fix), (0, checks[0]))
         self.has_failed |= bool(check.fix) and level == "FAIL"
         with redirect_stdout(self._stdout):
             where = f" on rank {rank}" if rank else ""

@@ -59,11 +59,11 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
     """Within each response, backwards: δ_t = r_t + γ V_{t+1} − V_t and A_t = δ_t + γλ A_{t+1}, from 0 at its end."""
     advantages, start = torch.zeros_like(values), 0
     for row, length in enumerate(lengths.tolist()):
-        own_lam = float(lam[row] if isinstance(lam, Tensor) and lam.numel() > 1 else lam)
+        response_lam = float(lam[row] if isinstance(lam, Tensor) and lam.numel() > 1 else lam)
         next_value = advantage = 0.0
         for t in reversed(range(start, start + length)):
             delta = float(rewards[t]) + gamma * next_value - float(values[t])
-            advantage = delta + gamma * own_lam * advantage
+            advantage = delta + gamma * response_lam * advantage
             advantages[t], next_value = advantage, float(values[t])
         start += length
     return advantages

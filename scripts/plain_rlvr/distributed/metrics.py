@@ -37,8 +37,8 @@ class Metrics:
 
     def collect(self, ranks: Ranks) -> dict[str, float]:
         """Reduce the metrics across ranks, and reset them. Every rank must call this."""
-        own = {name: (float(self._sums[name]), int(count)) for name, count in self._counts.items() if count}
-        means, totals = zip(*ranks.gather((own, self._totals)), strict=True)
+        sums_and_counts = {name: (float(self._sums[name]), int(count)) for name, count in self._counts.items() if count}
+        means, totals = zip(*ranks.gather((sums_and_counts, self._totals)), strict=True)
         for table in (self._sums, self._counts, self._totals):
             table.clear()
         metrics = {name: max(rank.get(name, 0) for rank in totals) for name in set().union(*totals)}

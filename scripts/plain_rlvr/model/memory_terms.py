@@ -243,9 +243,9 @@ def _inference_terms(job: Job, layout: Layout, shape: Shape) -> Terms:
 def resident_terms(job: Job, layout: Layout) -> Terms:
     """What an actor rank holds between micro-batches."""
     terms = _state_terms(job, layout, job.policy, "policy", job.actor_ranks)
-    own_bytes = 4 if job.moving_reference else job.compute_bytes * (job.reference and not job.lora_rank)
+    reference_bytes = 4 if job.moving_reference else job.compute_bytes * (job.reference and not job.lora_rank)
     others = sum(shape.parameters for shape in job.other_references)
-    if size := own_bytes * job.policy.parameters + job.compute_bytes * others:
+    if size := reference_bytes * job.policy.parameters + job.compute_bytes * others:
         terms["reference weights"] = size // (job.actor_ranks if layout.parallel == "fsdp" else 1)
     if job.critic and not job.critic_ranks:
         terms |= _state_terms(job, layout, job.critic, "critic", job.gpus)

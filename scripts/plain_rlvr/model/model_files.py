@@ -178,8 +178,8 @@ class ModelFiles:
 
     def saved_name(self, module: str) -> str:
         """The name that a module of the policy has in the model that transformers loads from these files."""
-        own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.saved_config.model_type, "")
-        is_wrapped = self.is_multimodal and not own_class.endswith("ForCausalLM")
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.saved_config.model_type, "")
+        is_wrapped = self.is_multimodal and not model_class.endswith("ForCausalLM")
         return module.replace("model.", "model.language_model.", 1) if is_wrapped else module
 
 

@@ -34,12 +34,12 @@ def entries(tensors: Sequence[Tensor], pool_rank: int) -> Tensor:
     found = torch.zeros(len(tensors), count)
     if shards := _shards(tensors, pool_rank):
         facts = [[number, tensors[number].numel(), first * x.shape[1], x.numel()] for number, x, first in shards]
-        numbers, sizes, starts, own_sizes = torch.tensor(facts).T[..., None]
+        numbers, sizes, starts, shard_sizes = torch.tensor(facts).T[..., None]
         places = torch.arange(1, count + 1) * _PRIME % sizes - starts  # [shard, count]
-        is_own = (places >= 0) & (places < own_sizes)
-        indices = (places * is_own).to(shards[0][1].device)
-        values = torch.stack([x.take(own) for (_, x, _), own in zip(shards, indices, strict=True)])
-        found[numbers[:, 0]] = values.float().cpu().where(is_own, 0)
+        is_here = (places >= 0) & (places < shard_sizes)
+        indices = (places * is_here).to(shards[0][1].device)
+        values = torch.stack([x.take(index) for (_, x, _), index in zip(shards, indices, strict=True)])
+        found[numbers[:, 0]] = values.float().cpu().where(is_here, 0)
     return found.flatten()
 
 
@@ -58,7 +58,7 @@ def checksum(tensors: Sequence[Tensor], pool_rank: int) -> int:
     chunk, sums = _CHUNK if is_accelerator(device) else _CPU_CHUNK, []
     for _, shard, first in shards:
         bits, width = shard.float().view(torch.int32), shard.shape[1]
-        by_row = torch.cat([(own * columns[:width]).sum(1) for own in bits.split(max(1, chunk // width))])
+        by_row = torch.cat([(block * columns[:width]).sum(1) for block in bits.split(max(1, chunk // width))])
         sums.append((by_row * rows[first : first + len(shard)]).sum())
     factors = _odd_numbers(0, len(tensors), torch.device("cpu"))[[number for number, _, _ in shards]]
     return int((torch.stack(sums).cpu() * factors).sum())

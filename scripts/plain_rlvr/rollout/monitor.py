@@ -142,8 +142,8 @@ class Monitor:
         if self._task.turns.limit > 1:
             log("train/turns", torch.tensor([response.turns for response in responses]))
         for source in sources if len(sources) > 1 else ():
-            own = [response.correct == 1 for response in responses if response.problem.source == source]
-            log(f"train/{source}/accuracy", torch.tensor(own))
+            correct = [response.correct == 1 for response in responses if response.problem.source == source]
+            log(f"train/{source}/accuracy", torch.tensor(correct))
         for name in {name for response in responses for name in response.result.parts}:
             parts = [response.result.parts[name] for response in responses if name in response.result.parts]
             log(f"reward/{name}", torch.tensor(parts, dtype=torch.float64))

@@ -24,8 +24,8 @@ _SCHEMA = {"name": "sample_tool", "description": "A tool.", "parameters": {"type
 
 def reader(tokenizer: Any, chat: ChatFormat, file: str | None) -> Callable[[str, str, Any], list[dict[str, Any]]]:
     """`parse` with the first form that reads the chat template's own call: the file's, the tokenizer's or ours."""
-    own = getattr(tokenizer, "response_template", None) or {}
-    forms = [_read_form(file)] if file else [form for form in (own, *FORMS) if "tool_calls" in form.get("fields", ())]
+    known = [getattr(tokenizer, "response_template", None) or {}, *FORMS]
+    forms = [_read_form(file)] if file else [form for form in known if "tool_calls" in form.get("fields", ())]
     schemas = [{"type": "function", "function": _SCHEMA}]
     before, turn = _sample_turn(tokenizer, chat, schemas)
     if "sample_tool" not in turn:  # the template writes no calls

@@ -149,8 +149,8 @@ def landlock_ruleset(paths: dict[Path, int], folder: str | None) -> int:
     handled = _FIRST_VERSION_RIGHTS | (_REFER if version >= 2 else 0)
     ruleset = _call(_LIBC.syscall, _LANDLOCK_CREATE_RULESET, struct.pack("Q", handled), 8, 0)
     if folder is not None:
-        own = _READ_FILE | _WRITE_FILE | _READ_DIR | _MAKE_FILE | _MAKE_DIR | _REMOVE_FILE | _REMOVE_DIR | _REFER
-        paths = paths | {Path(folder): own}
+        rights = _READ_FILE | _WRITE_FILE | _READ_DIR | _MAKE_FILE | _MAKE_DIR | _REMOVE_FILE | _REMOVE_DIR | _REFER
+        paths = paths | {Path(folder): rights}
     for path, rights in paths.items():
         try:
             descriptor = os.open(path, os.O_PATH)

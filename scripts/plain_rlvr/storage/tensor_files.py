@@ -171,5 +171,5 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, Any]:
 
 
 def _read_shard(file: Any, name: str, tensor: Tensor) -> None:
-    if (own := local_shard(tensor)).numel():
-        own.copy_(file.get_slice(name)[shard_index(tensor)] if own.dim() else file.get_tensor(name))
+    if (shard := local_shard(tensor)).numel():
+        shard.copy_(file.get_slice(name)[shard_index(tensor)] if shard.dim() else file.get_tensor(name))
