@@ -248,7 +248,7 @@ def test_lora_leaves_the_base_alone_and_is_its_own_reference(tmp_path, name):
     for weight in policy.trained_weights().values():
         weight.data.normal_(std=0.2)
     for _ in range(100):
-        sampler._engines._own.wake(policy)
+        sampler._engines._engine.wake(policy)
     with sampler.awake():
         batch = common.Batch(sampler.rollout(2))
     base = [tiny.stock_logprobs(stock, r.prompt_ids.tolist(), r.ids.tolist())[0] for r in batch.responses]

@@ -341,7 +341,11 @@ def test_the_architecture_page_lists_every_module_and_real_functions_and_tests()
     assert {path.stem for path in [*paths, *package.glob("*.py")]} - {"__init__"} <= named
     assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
     assert {name for name in named if name.startswith("test_")} <= {path.name for path in ROOT.glob("tests/*/*.py")}
-    functions = re.findall(r"\[`([\w.]+)`\]\(\.\./(scripts/plain_rlvr/\S+?\.py)\)", decisions)
-    assert len(functions) > 12
-    for name, path in functions:
-        operator.attrgetter(name)(importlib.import_module(path[8:-3].replace("/", ".")))
+    linked = re.findall(r"\[`([\w.]+)`\]\(\.\./(\S+?)\.py\)", decisions)
+    tests = [(name, path) for name, path in linked if path.startswith("tests/")]
+    assert len(tests) > 20 and len(linked) > 2 * len(tests) + 10
+    for name, path in linked:
+        if path.startswith("tests/"):
+            assert f"\ndef {name}(" in (ROOT / f"{path}.py").read_text(encoding="utf-8")
+        elif not name.endswith(".py"):
+            operator.attrgetter(name)(importlib.import_module(path.removeprefix("scripts/").replace("/", ".")))

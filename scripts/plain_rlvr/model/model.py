@@ -125,7 +125,7 @@ class Model:
 
     # What batches, engines and checkpoints call
 
-    def own_micro_batches(self, responses: Sequence[packing.Packable], rows: Tensor) -> list[list[int]]:
+    def local_micro_batches(self, responses: Sequence[packing.Packable], rows: Tensor) -> list[list[int]]:
         """List the rows of each of this rank's micro-batches. Empty ones are added, so all ranks run equally many."""
         budget = self._plan.micro_batch_tokens if self.network.shares_prompts else 0  # with 0, each response runs alone
         if budget and self._on_cpu and self._budget_is_default:
@@ -150,7 +150,7 @@ class Model:
         lengths = torch.tensor([len(response.ids) for response in responses], dtype=torch.int64)
         results = [torch.zeros(int(lengths.sum())) for _ in range(2 if entropy else 1)]
         if self.here:
-            for micro_rows in self.own_micro_batches(responses, rows):
+            for micro_rows in self.local_micro_batches(responses, rows):
                 packed = packing.PackedResponses(responses, lengths, micro_rows, self.ranks.device)
                 for result, output in zip(results, self.infer(packed), strict=False):
                     result[packed.places] = output.cpu()

@@ -54,17 +54,17 @@ class Engines:
         self._engine_of: dict[Response, int] = {}
         self._first_fresh: dict[Response, int] = {}
         engine = VllmEngine if plan.engine == "vllm" else TorchEngine
-        self._own = engine(args, plan, task.stop_ids, interrupted) if ranks.is_actor else None
+        self._engine = engine(args, plan, task.stop_ids, interrupted) if ranks.is_actor else None
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         """Give the engines the policy's newest weights and the GPUs' memory. On leaving, check what they sampled."""
         began, self.logprob_gap = time.perf_counter(), None
-        if self._own:
+        if self._engine:
             if self._plan.offload:
                 self._until_sleep.enter_context(offloaded(self._models.values()))
-            self._own.wake(self._models["policy"])
-            self._until_sleep.callback(self._own.sleep)
+            self._engine.wake(self._models["policy"])
+            self._until_sleep.callback(self._engine.sleep)
         self._metrics.count("time/sync", time.perf_counter() - began)
         self._is_awake = True
         yield
@@ -103,13 +103,13 @@ class Engines:
                     self._first_fresh.setdefault(responses[row], len(responses[row].ids))
         samples: dict[int, Sample] = {}
         replies: list[tuple[int, list[dict[str, Any]]]] = []
-        if self._own:
+        if self._engine:
             width = self._plan.tensor_parallel  # ranks per engine
             engine, seat = divmod(self._ranks.rank, width)
             rows = shares[engine]
             share = {responses[row]: goals[responses[row]] for row in rows}
             decoding = Decoding(options.temperature, options.top_p, turns.stop_strings, self._task.tokenizer.decode)
-            dialogues = Dialogues(self._own.queue(decoding), turns, share, lambda index: index % width == seat)
+            dialogues = Dialogues(self._engine.queue(decoding), turns, share, lambda index: index % width == seat)
             dialogues.run()
             # All ranks of an engine have its results, so each sends only its part of them.
             for index in range(seat, len(rows), width):
