@@ -2,9 +2,8 @@
 
     python scripts/plot.py RUN [RUN ...] [--metric NAME ...] [--out picture.png]
 
-Lines are training metrics, and points are evaluations with one standard error either side. A long line is drawn
-faintly under its running mean. A panel for which no run has data is left out. Runs that differ only in their
-seed are drawn as their mean, in a band from the lowest to the highest.
+Each evaluation set, and each of the usual metrics that a run has logged, gets a panel. Runs that differ only in their
+seed are drawn as their mean, in a band from the lowest to the highest. One run's evaluations show ± a standard error.
 """
 
 import argparse

@@ -39,38 +39,38 @@ def draw(monkeypatch, tmp_path):
 
 
 def panels(figure):
-    return {axes.get_title("left"): axes for axes in figure.axes}
+    return {axes.get_title(): axes for axes in figure.axes}
 
 
-def test_gaps_empty_panels_and_a_torn_line_are_left_out(tmp_path, draw):
+def test_gaps_empty_panels_and_a_torn_line_are_left_out(tmp_path, draw, capsys):
     drawn = panels(draw(write_run(tmp_path / "run", ROWS, tail='{"step": 4, "train/accuracy": 0.')))
-    assert list(drawn) == ["Accuracy", "Entropy (nats per token)"]
-    assert drawn["Accuracy"].lines[0].get_xydata().tolist() == [[1, 0.3], [3, 0.6]]
-    assert drawn["Entropy (nats per token)"].lines[0].get_xydata().tolist() == [[1, 1.5], [3, 1.0]]
+    assert list(drawn) == ["eval/gsm8k/avg@4", "train/accuracy", "policy/entropy"]
+    assert drawn["train/accuracy"].lines[0].get_xydata().tolist() == [[1, 0.3], [3, 0.6]]
+    assert drawn["policy/entropy"].lines[0].get_xydata().tolist() == [[1, 1.5], [3, 1.0]]
+    assert capsys.readouterr().err == ""
 
 
-def test_a_bad_line_is_named_and_costs_no_other(tmp_path, draw, capsys):
+def test_a_bad_line_is_reported_and_costs_no_other(tmp_path, draw, capsys):
     drawn = panels(draw(write_run(tmp_path / "run", ROWS, tail='oops\n{"step": 4, "train/accuracy": 1}\n')))
-    assert drawn["Accuracy"].lines[0].get_xydata().tolist() == [[1, 0.3], [3, 0.6], [4, 1]]
-    assert "line 5 of" in capsys.readouterr().err
+    assert drawn["train/accuracy"].lines[0].get_xydata().tolist() == [[1, 0.3], [3, 0.6], [4, 1]]
+    assert f"ignoring 1 of the lines of {tmp_path}/run/metrics.jsonl" in capsys.readouterr().err
 
 
 def test_evaluations_carry_their_standard_errors(tmp_path, draw):
-    [evaluations] = panels(draw(write_run(tmp_path / "run", ROWS)))["Accuracy"].containers
-    points, _, [bars] = evaluations.lines
-    assert points.get_xydata().tolist() == [[0, 0.25], [3, 0.5]]
+    axes = panels(draw(write_run(tmp_path / "run", ROWS)))["eval/gsm8k/avg@4"]
+    [points], [bars] = axes.lines, axes.collections
+    assert points.get_xydata().tolist() == [[0, 0.25], [3, 0.5]] and points.get_marker() == "o"
     assert [bar[:, 1].tolist() for bar in bars.get_segments()] == [[0.125, 0.375], [0.5, 0.5]]
 
 
 def test_a_run_that_has_only_been_evaluated_is_drawn(tmp_path, draw):
-    assert list(panels(draw(write_run(tmp_path / "run", ROWS[:1])))) == ["Accuracy"]
+    assert list(panels(draw(write_run(tmp_path / "run", ROWS[:1])))) == ["eval/gsm8k/avg@4"]
 
 
-def test_a_long_curve_keeps_its_values_under_the_mean(tmp_path, draw):
-    rows = [{"step": step, "policy/entropy": 3 * (step % 3)} for step in range(30)]
-    raw, mean = draw(write_run(tmp_path / "run", rows)).axes[0].lines
-    assert list(raw.get_ydata()) == [0, 3, 6] * 10
-    assert list(mean.get_ydata()) == [1.5] + [3] * 28 + [4.5]
+def test_a_run_that_lacks_the_last_panel_keeps_its_colour_in_the_legend(tmp_path, draw):
+    figure = draw(write_run(tmp_path / "begun", ROWS[:1]), write_run(tmp_path / "run", ROWS))
+    colours = [line.get_color() for line in figure.axes[0].lines]
+    assert [line.get_color() for line in figure.legends[0].get_lines()] == colours and len(set(colours)) == 2
 
 
 def test_runs_in_folders_of_one_name_are_told_apart(tmp_path, draw):
@@ -85,7 +85,7 @@ def test_odd_names_stay_plain_text(tmp_path, monkeypatch):
     rows = [{"step": 0, "eval/_my$^$set/avg@1": 0.5}]
     plot.plot([write_run(tmp_path / "_a$_$b", rows)], tmp_path / "curves.svg")
     picture = (tmp_path / "curves.svg").read_text()
-    assert ">_a$_$b<" in picture and ">_my$^$set avg@1<" in picture
+    assert ">_a$_$b<" in picture and ">eval/_my$^$set/avg@1<" in picture
 
 
 def test_mistakes_are_named(tmp_path):
