@@ -8,7 +8,6 @@ The same command again resumes. A flag after -- replaces the small task's, and w
 used. See docs/ablations.md.
 """
 
-import filecmp
 import importlib
 import itertools
 import os
@@ -26,9 +25,9 @@ import tyro
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
-import chain_task
 import common
 import testbed
+import testbed_reward
 from plain_rlvr import COMMANDS
 from plain_rlvr.reports.seeds import difference, estimate
 from plain_rlvr.storage import run_folder
@@ -41,13 +40,6 @@ _TESTBED_FLAGS = {  # docs/ablations.md gives the rule behind each number
     "--micro-batch-tokens 4096",
 }
 _LENGTHS = {"dapo": 0, "vapo": 150}
-_CHAIN_TASK_FLAGS = {  # for a folder that already holds the task of chain_task.py
-    "both": "--prompts-per-step 8 --group-size 8 --minibatch-size 16 --max-prompt-tokens 16 --max-new-tokens 28 "
-    "--lr 1e-4 --warmup-steps 0 --eval-samples 2 --eval-top-p 1 --eval-every 1000 --save-every 10 --engine torch "
-    "--nproc 1 --reward-workers 1 --keep-checkpoints 1",
-    "dapo": "--steps 16",
-    "vapo": "--steps 22 --critic-warmup-steps 6 --critic-lr 3e-4 --alpha 0.5",
-}
 _DIAGNOSTICS = {  # a metric's title, and its format in the table
     "train/accuracy": ("Training accuracy", ".1%"),
     "policy/clip_fraction": ("Clip fraction", ".2%"),
@@ -90,17 +82,22 @@ class Variant:
 
 
 def dapo_variants() -> list[Variant]:
-    """Each variant adds one technique to those before it."""
-    later = ["--clip-high 0.2", "--overlong-factor 0", "--loss-agg seq-mean-token-mean", "--no-dynamic-sampling"]
-    names = ["+ overlong filtering", "+ clip-higher", "+ soft overlong punishment", "+ token-level loss"]
-    ladder = zip([*names, "+ dynamic sampling"], [36, 38, 41, 42, 50], strict=True)
-    rest = [Variant(name, score, " ".join(["--overlong-filter", *later[i:]])) for i, (name, score) in enumerate(ladder)]
-    return [Variant("naive GRPO", 30, " ".join(later)), *rest]
+    """List DAPO's Table 1, in which each variant adds one technique to those before it."""
+    off = ["--clip-high 0.2", "--overlong-factor 0", "--loss-agg seq-mean-token-mean", "--no-dynamic-sampling"]
+    return [
+        Variant("naive GRPO", 30, " ".join(off)),
+        Variant("+ overlong filtering", 36, " ".join(["--overlong-filter", *off])),
+        Variant("+ clip-higher", 38, " ".join(["--overlong-filter", *off[1:]])),
+        Variant("+ soft overlong punishment", 41, " ".join(["--overlong-filter", *off[2:]])),
+        Variant("+ token-level loss", 42, " ".join(["--overlong-filter", *off[3:]])),
+        Variant("+ dynamic sampling", 50, "--overlong-filter"),
+    ]
 
 
 def vapo_variants(full: Any) -> list[Variant]:
-    """Each removal keeps the number of the policy's steps and of responses per step that `full` has."""
-    responses, policy_steps = full.prompts_per_step * full.group_size, full.steps - full.critic_warmup_steps
+    """List VAPO's Table 1. Each removal keeps the policy steps and the responses per step of the settings `full`."""
+    responses = full.prompts_per_step * full.group_size
+    policy_steps = full.steps - full.critic_warmup_steps
     removals = [
         Variant("without value pretraining", 11, f"--critic-warmup-steps 0 --steps {policy_steps}"),
         Variant("without decoupled GAE", 33, "--no-decoupled-gae", shares_pretraining=True),
@@ -114,17 +111,18 @@ def vapo_variants(full: Any) -> list[Variant]:
     return [vanilla, *removals, Variant("VAPO", 60, "", shares_pretraining=True)]
 
 
-def small_task_flags(paper: str, task: Path, table: dict[str, str] = _CHAIN_TASK_FLAGS) -> list[str]:
-    files = ["--model", task / "model", "--data", task / "train.jsonl", "--eval-data", task / "test.jsonl"]
-    settings = f"{table['both']} {table[paper]}".split()
-    return [*map(str, files), "--reward", chain_task.__file__, *settings]
-
-
-def _override(defaults: list[str], given: list[str]) -> list[str]:
-    """Each given flag replaces its pair in `defaults`. A script would join the files of two --data flags."""
-    names = {word.partition("=")[0].replace("_", "-") for word in given}
-    pairs = zip(defaults[::2], defaults[1::2], strict=True)
-    return [word for pair in pairs if pair[0] not in names for word in pair] + given
+def _with_testbed_flags(args: Args, given: list[str]) -> list[str]:
+    """Put the testbed's flags before `given`, except those that it names: a script would join two --data flags."""
+    task = _folder(args, "testbed")
+    words = ["--model", f"{task}/model", "--data", f"{task}/train.jsonl", "--eval-data", f"{task}/test.jsonl"]
+    words += ["--reward", testbed_reward.__file__, *_TESTBED_FLAGS["both"].split(), *_TESTBED_FLAGS[args.paper].split()]
+    words += ["--max-new-tokens", str(testbed.max_new_tokens(args.length or 0))]
+    given_names = {word.partition("=")[0].replace("_", "-") for word in given}
+    flags = []
+    for name, value in zip(words[::2], words[1::2], strict=True):
+        if name not in given_names:
+            flags += [name, value]
+    return flags + given
 
 
 def _folder(args: Args, name: str) -> Path:
@@ -132,7 +130,8 @@ def _folder(args: Args, name: str) -> Path:
 
 
 def _run_folder(args: Args, variant: Variant, seed: int) -> Path:
-    return _folder(args, args.paper) / f"{variant.name.strip('+ ').replace(' ', '-').lower()}-seed{seed}"
+    name = variant.name.strip("+ ").replace(" ", "-").lower()
+    return _folder(args, args.paper) / f"{name}-seed{seed}"
 
 
 def logs_of(args: Args, variant: Variant) -> list[Log]:
@@ -140,10 +139,11 @@ def logs_of(args: Args, variant: Variant) -> list[Log]:
 
 
 def _continue_from(pretrained: Path, out: Path) -> list[str]:
-    """Begin a run as a copy of another. Only until its first launch may its settings differ from the recorded ones."""
+    """Begin `out` as a copy of `pretrained`, and return the flag that lets its first launch change the settings."""
     if not out.exists():
         shutil.copytree(pretrained, out.with_suffix(".new"), dirs_exist_ok=True).rename(out)
-    return ["--accept-changes"] if filecmp.cmp(pretrained / "config.json", out / "config.json", shallow=False) else []
+    is_unlaunched = (out / "config.json").read_bytes() == (pretrained / "config.json").read_bytes()
+    return ["--accept-changes"] if is_unlaunched else []
 
 
 def _train(command: list[str], out: Path, threads: int) -> None:
@@ -156,14 +156,20 @@ def _train(command: list[str], out: Path, threads: int) -> None:
     common.say(f"{out.name} is done")
 
 
-def accuracies(log: Log) -> list[float]:
-    """avg@k in percent at each evaluation, averaged over the evaluation sets."""
-    evaluations = [line for line in log if "time/eval" in line]
-    return [100 * statistics.mean(value for key, value in line.items() if "/avg@" in key) for line in evaluations]
+def accuracy(log: Log, evaluation: int = -1) -> float:
+    """Average one evaluation's avg@k over its sets, in percent. By default it is the run's last evaluation."""
+    line = [line for line in log if "time/eval" in line][evaluation]
+    return 100 * statistics.mean(line[key] for key in line if "/avg@" in key)
+
+
+def first_and_final(logs: list[list[Log]]) -> tuple[float, list[dict[int, float]]]:
+    """From logs by variant and seed, return the mean accuracy before training, and each variant's final one by seed."""
+    first = statistics.mean(accuracy(log, 0) for log in itertools.chain(*logs))
+    return first, [dict(enumerate(map(accuracy, seeds))) for seeds in logs]
 
 
 def _curve(logs: list[Log], metric: str) -> dict[int, float]:
-    """A metric's mean over seeds at each step. Step 1 is the policy's first, so value pretraining ends at step 0."""
+    """Average `metric` over seeds at each step. Step 1 is the policy's first, so value pretraining ends at step 0."""
     values: dict[int, list[float]] = {}
     for log in logs:
         pretraining = sum("critic/lr" in line and "policy/lr" not in line for line in log)
@@ -174,43 +180,45 @@ def _curve(logs: list[Log], metric: str) -> dict[int, float]:
 
 
 def _accuracy_table(paper: str, variants: list[Variant], logs: list[list[Log]]) -> list[str]:
-    """Final accuracy, and its change from the variant before (DAPO) or from the last one (VAPO), paired by seed."""
-    start = statistics.mean(accuracies(log)[0] for seeds in logs for log in seeds)
-    finals = [{seed: accuracies(log)[-1] for seed, log in enumerate(seeds)} for seeds in logs]
+    """Tabulate final accuracy, and its change from the variant before (DAPO) or the last one (VAPO), paired by seed."""
+    first, finals = first_and_final(logs)
     lines = ["| Row | Here | Change | Each seed | Paper |", "|---|--:|--:|---|--:|"]
-    lines.append(f"| before training | {start:.1f} | | | |")
-    for index, (variant, own) in enumerate(zip(variants, finals, strict=True)):
+    lines.append(f"| before training | {first:.1f} | | | |")
+    for index, (variant, final) in enumerate(zip(variants, finals, strict=True)):
         baseline = finals[max(0, index - 1) if paper == "dapo" else -1]
-        change = "" if own is baseline else difference(own, baseline)
-        each = ", ".join(f"{accuracy:.1f}" for accuracy in own.values())
-        cells = [variant.name, estimate(list(own.values())), change, each, str(variant.published)]
-        lines.append(f"| {' | '.join(cells)} |")
+        change = "" if final is baseline else difference(final, baseline)
+        each = ", ".join(f"{percent:.1f}" for percent in final.values())
+        mean = estimate(list(final.values()))
+        lines.append(f"| {variant.name} | {mean} | {change} | {each} | {variant.published} |")
     return lines
 
 
 def _diagnostics_table(variants: list[Variant], logs: list[list[Log]], metrics: list[str]) -> list[str]:
-    """Each metric's mean over the seeds and the policy's steps, and what value pretraining reached."""
-    lines = [f"| Row | {' | '.join(_DIAGNOSTICS[name][0] for name in metrics)} |", "|---|" + "--:|" * len(metrics)]
+    """Tabulate each metric's mean over the seeds and the policy's steps, and what value pretraining reached."""
+    titles = " | ".join(_DIAGNOSTICS[name][0] for name in metrics)
+    lines = [f"| Row | {titles} |", "|---|" + "--:|" * len(metrics)]
     for variant, seeds in zip(variants, logs, strict=True):
         cells = []
         for name in metrics:
             values = [value for step, value in _curve(seeds, name).items() if step > 0]
             cells.append(format(statistics.fmean(values), _DIAGNOSTICS[name][1]) if values else "")
         lines.append(f"| {variant.name} | {' | '.join(cells)} |")
-    if last := [value for step, value in _curve(logs[-1], "critic/explained_variance").items() if step <= 0][-10:]:
+    explained = _curve(logs[-1], "critic/explained_variance")
+    if last := [explained[step] for step in explained if step <= 0][-10:]:
         lines += ["", f"Explained variance in the last {len(last)} pretraining steps: {statistics.fmean(last):.2f}"]
     return lines
 
 
 def _plot(variants: list[Variant], logs: list[list[Log]], metrics: list[str]) -> Figure:
-    """One panel per metric, with one line per variant. That of sampled tokens shows the accuracy that they bought."""
+    """Draw one panel per metric, with one line per variant. Sampled tokens are the x axis of training accuracy."""
     figure = Figure(figsize=(13, 6), layout="constrained")
     *panels, legend = figure.subplots(2, 4).flat
     for panel, name in zip(panels, metrics, strict=False):
         for variant, seeds in zip(variants, logs, strict=True):
             curve = _curve(seeds, name)
             if name == "tokens/sampled":
-                panel.plot(list(itertools.accumulate(curve.values())), list(_curve(seeds, "train/accuracy").values()))
+                tokens_so_far = list(itertools.accumulate(curve.values()))
+                panel.plot(tokens_so_far, list(_curve(seeds, "train/accuracy").values()))
                 panel.set(title="Training accuracy", xlabel="tokens sampled so far")
                 panel.ticklabel_format(axis="x", scilimits=(0, 0))
             else:
@@ -225,31 +233,30 @@ def _plot(variants: list[Variant], logs: list[list[Log]], metrics: list[str]) ->
 def _report(args: Args, variants: list[Variant]) -> None:
     logs = [logs_of(args, variant) for variant in variants]
     metrics = [name for name in _DIAGNOSTICS if _curve(logs[-1], name)]
-    text = "\n".join([*_accuracy_table(args.paper, variants, logs), "", *_diagnostics_table(variants, logs, metrics)])
+    lines = _accuracy_table(args.paper, variants, logs)
+    text = "\n".join([*lines, "", *_diagnostics_table(variants, logs, metrics)])
     (args.out / f"{args.paper}.md").write_text(text + "\n")
     common.say(text)
     _plot(variants, logs, metrics).savefig(args.out / f"{args.paper}.png", dpi=100)
 
 
 def settings(args: Args, flags: list[str]) -> tuple[Args, list[str], Any]:
-    """`args` with the testbed's length, or None on another task; the flags of every run; and what those parse to."""
+    """Fill in `args.length` (None off the testbed) and `args.jobs`. Also return every run's flags, raw and parsed."""
     common.require(args.seeds > 0 and (args.jobs is None or args.jobs > 0), "--seeds and --jobs must be at least 1")
-    own = [flag for flag in flags if flag.partition("=")[0] in ("--seed", "--out")]
-    common.require(not own, f"each run gets its own {' and '.join(own)}; use --seeds or --out before the --")
-    is_small = not any(flag.startswith(("--model", "--preset")) for flag in flags)
-    if is_small and not (args.out / "task/model").exists():
+    per_run = " and ".join(flag for flag in flags if flag.partition("=")[0] in ("--seed", "--out"))
+    common.require(not per_run, f"each run gets its own {per_run}; use --seeds or --out before the --")
+    if any(flag.startswith(("--model", "--preset")) for flag in flags):
+        common.require(args.length is None, "only the task of testbed.py has a length, and these runs use another")
+        args = replace(args, jobs=args.jobs or 1)
+    else:
         length = _LENGTHS[args.paper] if args.length is None else args.length
         common.require(length >= 0, "a length cannot be negative")
-        args = replace(args, length=length)
-        task = small_task_flags(args.paper, _folder(args, "testbed"), _TESTBED_FLAGS)
-        flags = _override([*task, "--max-new-tokens", str(testbed.max_new_tokens(length))], flags)
-    else:
-        common.require(args.length is None, "only the task of testbed.py has a length, and these runs use another")
-        flags = _override(small_task_flags(args.paper, args.out / "task"), flags) if is_small else flags
+        args = replace(args, length=length, jobs=args.jobs or os.cpu_count())
+        flags = _with_testbed_flags(args, flags)
     script = importlib.import_module(args.paper)
     full = common.parse_args(script.Args, script.PRESETS, flags)
     common.require(full.eval_every, "the table is made of evaluations, so --eval-every cannot be 0")
-    return replace(args, jobs=args.jobs or (os.cpu_count() if is_small else 1)), flags, full
+    return args, flags, full
 
 
 def train_all(args: Args, flags: list[str], full: Any, variants: list[Variant]) -> None:
@@ -259,20 +266,24 @@ def train_all(args: Args, flags: list[str], full: Any, variants: list[Variant]) 
         testbed.write(_folder(args, "testbed"), length=args.length)
     warmup = full.critic_warmup_steps if args.paper == "vapo" and args.length else 0
     pretraining = Variant("value pretraining", 0, f"--steps {warmup} --save-every {warmup}")
-    is_shared, jobs = 0 < warmup < full.steps, args.jobs or 1
+    is_shared = 0 < warmup < full.steps
+    jobs = args.jobs or 1
 
     def train(seed: int, variant: Variant) -> None:
         out = _run_folder(args, variant, seed)
-        own_flags = [*variant.flags.split(), "--seed", str(seed), "--out", str(out)]
+        command = [sys.executable, str(COMMANDS.parent / f"{args.paper}.py"), *flags]
+        command += [*variant.flags.split(), "--seed", str(seed), "--out", str(out)]
         if is_shared and variant.shares_pretraining:
-            own_flags += ["--steps", str(full.steps), "--save-every", str(full.save_every)]  # not the pretraining's
-            own_flags += _continue_from(_run_folder(args, pretraining, seed), out)
-        script = str(COMMANDS.parent / f"{args.paper}.py")
-        _train([sys.executable, script, *flags, *own_flags], out, max(1, (os.cpu_count() or 1) // jobs))
+            # A resume would otherwise keep the pretraining's values of these two.
+            command += ["--steps", str(full.steps), "--save-every", str(full.save_every)]
+            command += _continue_from(_run_folder(args, pretraining, seed), out)
+        _train(command, out, max(1, (os.cpu_count() or 1) // jobs))
 
-    first = [pretraining] * is_shared + [variant for variant in variants if not variant.shares_pretraining]
+    first = [pretraining] if is_shared else []
+    first += [variant for variant in variants if not variant.shares_pretraining]
+    second = [variant for variant in variants if variant.shares_pretraining]
     with ThreadPoolExecutor(jobs) as threads:
-        for stage in (first, [variant for variant in variants if variant.shares_pretraining]):
+        for stage in (first, second):
             list(threads.map(lambda run: train(*run), itertools.product(range(args.seeds), stage)))
 
 
@@ -289,5 +300,5 @@ def main(args: Args, flags: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    main(tyro.cli(Args, args=own), sys.argv[len(own) + 2 :])
+    dashes = [*sys.argv, "--"].index("--")
+    main(tyro.cli(Args, args=sys.argv[1:dashes]), sys.argv[dashes + 1 :])

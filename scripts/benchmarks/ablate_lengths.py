@@ -15,7 +15,7 @@ import tyro
 from matplotlib.figure import Figure
 
 import ablate
-from plain_rlvr.console import say, user_error
+from plain_rlvr.console import require, say
 from plain_rlvr.reports.seeds import difference, estimate
 
 _NAMES = ["PPO, λ = 0.95", "PPO, λ = 1", "VAPO"]
@@ -36,23 +36,23 @@ class Args:
 
 
 def table(logs: dict[int, list[list[ablate.Log]]]) -> str:
-    """From each length's logs, by algorithm and seed. Differences are paired by seed."""
+    """Tabulate final accuracy from each length's logs, by algorithm and seed. Differences are paired by seed."""
     lines = [f"| Length | Before | {' | '.join(_NAMES)} | VAPO − PPO | VAPO − control |", "|--:" * 7 + "|"]
     for length, rows in logs.items():
-        start = statistics.fmean(ablate.accuracies(log)[0] for seeds in rows for log in seeds)
-        ppo, control, vapo = finals = [{i: ablate.accuracies(log)[-1] for i, log in enumerate(x)} for x in rows]
-        cells = [*(estimate(list(own.values())) for own in finals), difference(vapo, ppo), difference(vapo, control)]
+        start, (ppo, control, vapo) = ablate.first_and_final(rows)
+        cells = [estimate(list(final.values())) for final in (ppo, control, vapo)]
+        cells += [difference(vapo, ppo), difference(vapo, control)]
         lines.append(f"| {length} | {start:.1f} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def plot(logs: dict[int, list[list[ablate.Log]]]) -> Figure:
-    """A dot for each seed, and a line through their means. The algorithms stand a little apart."""
+    """Draw a dot for each seed, and a line through their means."""
     figure = Figure(figsize=(6.5, 3.4), layout="constrained")
     axes = figure.subplots()
     for index, name in enumerate(_NAMES):
-        finals = [[ablate.accuracies(log)[-1] for log in rows[index]] for rows in logs.values()]
-        places = [length * 1.03 ** (index - 1) for length in logs]
+        finals = [list(map(ablate.accuracy, rows[index])) for rows in logs.values()]
+        places = [length * 1.03 ** (index - 1) for length in logs]  # so that dots do not overlap
         axes.plot(places, finals, f"C{index}.", alpha=0.5)
         axes.plot(places, [statistics.fmean(seeds) for seeds in finals], f"C{index}", label=name)
     axes.set(xscale="log", xlabel="Response length, tokens", ylabel="Held-out accuracy, %", ylim=(0, 100))
@@ -64,21 +64,20 @@ def plot(logs: dict[int, list[list[ablate.Log]]]) -> Figure:
 
 
 def main(args: Args, flags: list[str]) -> None:
-    if not args.lengths or min(args.lengths) < 1:
-        raise user_error("--lengths needs at least one length, and each must be at least 1")
+    require(min(args.lengths, default=0) >= 1, "--lengths needs at least one length, and each must be at least 1")
     logs = {}
     for length in sorted(args.lengths):
-        own = ablate.Args(paper="vapo", seeds=args.seeds, out=args.out, jobs=args.jobs, length=length)
-        own, all_flags, full = ablate.settings(own, flags)
+        ablation = ablate.Args(paper="vapo", seeds=args.seeds, out=args.out, jobs=args.jobs, length=length)
+        ablation, all_flags, full = ablate.settings(ablation, flags)
         ppo, *_, vapo = ablate.vapo_variants(full)
         variants = [ppo, replace(ppo, name="PPO at lambda 1", flags=f"{ppo.flags} --lam 1"), vapo]
-        ablate.train_all(own, all_flags, full, variants)
-        logs[length] = [ablate.logs_of(own, variant) for variant in variants]
+        ablate.train_all(ablation, all_flags, full, variants)
+        logs[length] = [ablate.logs_of(ablation, variant) for variant in variants]
     (args.out / "lengths.md").write_text(table(logs) + "\n", encoding="utf-8")
     say(table(logs))
     plot(logs).savefig(args.out / "lengths.png", dpi=110)
 
 
 if __name__ == "__main__":
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    main(tyro.cli(Args, args=own), sys.argv[len(own) + 2 :])
+    dashes = [*sys.argv, "--"].index("--")
+    main(tyro.cli(Args, args=sys.argv[1:dashes]), sys.argv[dashes + 1 :])

@@ -4,8 +4,8 @@
 
 The question `372` has the worked answer `+3=3+7=0+2=2#2`, its digit sum modulo 10. The model is fine-tuned on answers
 with three faults: a guessed step (`+7~4`), giving up early with a guessed answer, and repeating the total (`=2=2=2`).
-With a length, it repeats the total until it has written so many tokens. That puts the reward far from the sums, and
-makes them no harder. The reward is that of chain_task.py. See docs/ablations.md.
+With a length, it repeats the total until the response is that long. That puts the reward far from the sums, and
+makes them no harder. The reward is testbed_reward.py. See docs/ablations.md.
 """
 
 import json
@@ -20,7 +20,7 @@ import torch
 import transformers
 from torch import Tensor
 
-import chain_task
+import testbed_reward
 
 MAX_DIGITS = 10
 MAX_PROMPT_TOKENS = 16
@@ -32,7 +32,7 @@ _GUESS_HARD, _GUESS_EASY, _GIVE_UP, _REPEAT = 0.85, 0.02, 0.01, 0.75  # chances 
 
 
 def question(rng: random.Random, held_out: bool) -> str:
-    """1 to 10 digits, padded to one width. A tenth of all questions are held out, by their checksum."""
+    """Draw 1 to 10 digits, padded to one width. A tenth of all questions are held out, by their checksum."""
     while True:
         digits = "".join(rng.choices("123456789", k=rng.randint(1, MAX_DIGITS)))
         if (zlib.crc32(digits.encode()) % 10 == 0) == held_out:
@@ -40,12 +40,12 @@ def question(rng: random.Random, held_out: bool) -> str:
 
 
 def max_new_tokens(length: int) -> int:
-    """Room for ten more repetitions and the answer."""
+    """Leave room for ten more repetitions and the answer."""
     return max(MAX_NEW_TOKENS, length + 24) if length else MAX_NEW_TOKENS
 
 
 def faulty_answer(rng: random.Random, digits: str, length: int = 0) -> str:
-    """What the model is fine-tuned on."""
+    """Write a worked answer to fine-tune on, with random faults and at least `length` tokens unless it gives up."""
     work, total = "", 0
     for digit in digits:
         if rng.random() < _GIVE_UP:
@@ -98,16 +98,19 @@ def write(folder: Path, updates: int = 1500, length: int = 0) -> None:
 
 
 def _finish(model: Any, prefixes: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
-    """Sample on from prompts and partial responses of one width. Returns all their token ids, and their scores."""
+    """Sample on from prompts and partial responses of one width. Return all their token ids, and their scores."""
     limit = model.config.n_positions - MAX_PROMPT_TOKENS
     settings = {"do_sample": True, "top_k": 0, "pad_token_id": 0, "max_length": MAX_DIGITS + 1 + limit}
     ids = model.generate(prefixes, attention_mask=torch.ones_like(prefixes), **settings)
-    texts = ["".join(_ALPHABET[token] for token in own if token) for own in ids[:, MAX_DIGITS + 1 :].tolist()]
-    return ids, torch.tensor([chain_task.score(text, str(x)) for text, x in zip(texts, answers.tolist(), strict=True)])
+    scores = []
+    for response, answer in zip(ids[:, MAX_DIGITS + 1 :].tolist(), answers.tolist(), strict=True):
+        text = "".join(_ALPHABET[token] for token in response).replace("</s>", "")
+        scores.append(testbed_reward.score(text, str(answer)))
+    return ids, torch.tensor(scores)
 
 
 def best_explained_variance(folder: Path, responses: int = 2000) -> float:
-    """What a perfect critic of the untrained policy would explain: 1 − E[Var(return | prefix)] / Var(return).
+    """Estimate what a perfect critic of the untrained policy explains: 1 − E[Var(return | prefix)] / Var(return).
 
     Every prefix of every response is finished a second time. Half the squared difference of the two returns is an
     unbiased estimate of the variance that is left after that prefix.

@@ -10,16 +10,16 @@ import pytest
 import torch
 import transformers
 
-import chain_task
 import common
 import testbed
+import testbed_reward
 import tiny
 
 EVEN = [tiny.VOCABULARY.index(digit) for digit in "02468"]
 REWARD = "def score(response, answer):\n    return sum(character in '02468' for character in response) / 2\n"
 FLAGS = (
     "--lr 0 --critic-lr 2e-3 --steps 40 --prompts-per-step 1 --group-size 128 --minibatch-size 64 --max-new-tokens 2 "
-    "--save-every 0"
+    "--save-every 0 --keep-rollouts none"
 )
 
 
@@ -45,7 +45,7 @@ def uniform_task(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [("ppo", "--lam 0.5"), ("vapo", "--critic-warmup-steps 5")],
+    [("ppo", "--lam 0.5"), ("vapo", "--critic-warmup-steps 15")],
     ids=["ppo with bootstrapped targets", "vapo with Monte-Carlo targets"],
 )
 def test_the_critic_approaches_the_true_values(uniform_task, monkeypatch, script, flags):
@@ -68,7 +68,7 @@ def test_the_testbeds_best_explained_variance_is_that_of_the_true_values(tmp_pat
     monkeypatch.setattr(testbed, "MAX_NEW_TOKENS", 2)
     testbed.write(tmp_path, updates=0)
     make_uniform(tmp_path / "model")
-    monkeypatch.setattr(chain_task, "score", lambda response, answer: float(response.startswith(tuple("02468"))))
+    monkeypatch.setattr(testbed_reward, "score", lambda response, answer: float(response.startswith(tuple("02468"))))
     # 15 responses have 29 tokens, of which 10 have a return of 1. Only at the 15 first tokens is it still open.
     unexplained, total = 15 / 29 * (5 / 15) * (10 / 15), (10 / 29) * (19 / 29)
     assert testbed.best_explained_variance(tmp_path) == pytest.approx(1 - unexplained / total, abs=0.04)

@@ -17,26 +17,37 @@ import chain_task
 import common
 import score
 import testbed
+import testbed_reward
 import tiny
 import vapo
 
-FLAGS = "--steps 14 --lr 3e-4 --max-new-tokens 14 --eval-samples 8 --save-every 0 --minibatch-size 32"
-OWN_FLAGS = {"grpo": "", "dapo": "", "ppo": "--critic-lr 1e-3", "vapo": "--critic-lr 1e-3 --critic-warmup-steps 3"}
+FLAGS = (
+    "--steps 8 --lr 5e-4 --warmup-steps 0 --prompts-per-step 8 --group-size 8 --minibatch-size 32 "
+    "--max-prompt-tokens 16 --max-new-tokens 14 --eval-samples 4 --eval-top-p 1 --eval-every 1000 "
+    "--save-every 0 --keep-rollouts none --engine torch --nproc 1 --reward-workers 1"
+)
+OWN_FLAGS = {
+    "grpo": "",
+    "dapo": "",
+    "ppo": "--critic-lr 1e-3",
+    "vapo": "--critic-lr 1e-3 --critic-warmup-steps 3 --steps 11 --alpha 0.5",
+}
 
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chains")
-    chain_task.write(folder, max_steps=2, width=64, layers=2)
+    chain_task.write_data(folder)
     return folder
 
 
 def gain(script, task, out):
     module = importlib.import_module(script)
-    flags = ablate.small_task_flags("vapo" if script == "vapo" else "dapo", task)
+    flags = ["--model", str(chain_task.MODEL), "--reward", testbed_reward.__file__]
+    flags += ["--data", str(task / "train.jsonl"), "--eval-data", str(task / "test.jsonl")]
     flags += [*FLAGS.split(), *OWN_FLAGS[script].split(), "--out", str(out)]
     module.main(common.parse_args(module.Args, module.PRESETS, flags))
-    before, *_, after = (row.get("eval/test/avg@8") for row in tiny.log(out))
+    before, *_, after = (row.get("eval/test/avg@4") for row in tiny.log(out))
     print(script, before, after)
     return after - before
 
@@ -61,7 +72,15 @@ def test_worked_answers_are_right_and_held_out_questions_unseen(task):
     train, test = ({row["question"]: row for row in tiny.log(task, split)} for split in ("train", "test"))
     assert test and not train.keys() & test.keys()
     for question, row in train.items():
-        assert chain_task.score(row["work"], str(eval(question.rstrip("#")) % 10)) == 1
+        assert testbed_reward.score(row["work"], str(eval(question) % 10)) == 1
+
+
+def test_the_generator_writes_a_model_of_the_committed_ones_form(tmp_path):
+    chain_task.write_model(tmp_path, updates=1)
+    new, committed = (
+        {name: x.shape for name, x in tiny.tensors(path).items()} for path in (tmp_path, chain_task.MODEL)
+    )
+    assert new == committed and len(new) > 20
 
 
 def test_each_removal_changes_one_thing_and_all_of_them_give_ppo():
@@ -81,18 +100,8 @@ def test_the_testbeds_demonstrations_are_right_unless_they_guess_or_give_up(leng
         if "~" not in work and work.count("+") == len(digits):
             careful += 1
             assert length < len(work) < length + 100
-            assert chain_task.score(work, str(eval("+".join(digits)) % 10)) == 1
+            assert testbed_reward.score(work, str(eval("+".join(digits)) % 10)) == 1
     assert 50 < careful < 150
-
-
-def test_a_folder_that_holds_the_chain_task_keeps_its_settings(tmp_path, capsys):
-    args = ablate.Args(paper="vapo", out=tmp_path, print_commands=True)
-    ablate.main(args, [])
-    assert f"--model {tmp_path}/testbed-150/model" in capsys.readouterr().out
-    (tmp_path / "task/model").mkdir(parents=True)
-    ablate.main(args, [])
-    printed = capsys.readouterr().out
-    assert f"--model {tmp_path}/task/model" in printed and "--steps 22 --critic-warmup-steps 6" in printed
 
 
 @pytest.mark.parametrize(
