@@ -3,10 +3,10 @@
     python scripts/benchmarks/bench_budget.py --kept 0.3 --budget 10240
 
 The scheduling is the product's own: dapo.dynamic_sampling, Backlog and packing.requests_by_engine. The response
-lengths, the engines and the time of training are models, whose assumptions are the constants below.
+lengths, the engines and the time of training are models, whose assumptions are in `draw_lengths` and the constants.
 """
 
-import statistics
+import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ from plain_rlvr.model import packing
 from plain_rlvr.rollout.backlog import Backlog
 
 _GROUPS, _GROUP_SIZE, _PROMPT, _LIMIT = 512, 16, 150, 20_480
-_MEDIAN, _SIGMA = 3_500, 0.9  # of log-normal lengths; a group shares half of the variance
 _PARAMETERS, _LAYERS, _HIDDEN, _TOKEN_BYTES = 32.76e9, 64, 5120, 2**18  # Qwen2.5-32B, and a token's keys and values
 _GPUS, _GPUS_PER_ENGINE, _FLOPS, _BANDWIDTH = 128, 4, 989e12, 3.35e12
 _ENGINE_FLOPS, _ENGINE_BANDWIDTH = 0.5 * _GPUS_PER_ENGINE * _FLOPS, 0.75 * _GPUS_PER_ENGINE * _BANDWIDTH
@@ -48,19 +47,25 @@ class Args:
     """Seeds the lengths, and which groups are kept."""
 
 
+def draw_lengths(rng: np.random.Generator, groups: int) -> np.ndarray:
+    """Draw log-normal lengths [P, G] with median 3,500 and sigma 0.9. A group shares half of the variance."""
+    noise = (rng.normal(size=(groups, 1)) + rng.normal(size=(groups, _GROUP_SIZE))) / 2**0.5
+    return (3500 * np.exp(0.9 * noise)).clip(1, _LIMIT).astype(int)
+
+
 def forward_flops(tokens: Any) -> Any:
-    """Of the linear layers and of attention, for one sequence."""
+    """Count the FLOPs of the linear layers and of attention, for one sequence of `tokens` tokens."""
     return 2 * _PARAMETERS * tokens + 2 * _LAYERS * _HIDDEN * tokens**2
 
 
 def decode_seconds(running: int, cached: float) -> float:
-    """One token for each running request: the time to read the weights and the cached tokens, or to compute."""
+    """Time one token for each running request: reading the weights and the `cached` tokens, or computing if slower."""
     reading = (2 * _PARAMETERS + cached * _TOKEN_BYTES) / _ENGINE_BANDWIDTH
     return _DECODE_OVERHEAD_SECONDS + max(reading, running * 2 * _PARAMETERS / _ENGINE_FLOPS)
 
 
 def engine_seconds(requests: list[tuple[int, int]]) -> float:
-    """One engine's time for requests given as (tokens of context, tokens at the end), with no prefix cache.
+    """Time one engine on `requests` given as (tokens of context, tokens at the end), with no prefix cache.
 
     As in vLLM, requests start in order while they fit, and a full cache preempts the newest, which is prefilled again.
     """
@@ -98,7 +103,7 @@ class SimulatedSampler:
         return self._backlog.take(prompts, self._draw, self._sample)
 
     def seconds(self) -> float:
-        """This step's sampling time. A round ends when its last engine does."""
+        """Add up this step's sampling time. A round ends when its last engine does."""
         total, engines = 0.0, _GPUS // _GPUS_PER_ENGINE
         for requests in self.rounds:
             shares: list[Any] = packing.requests_by_engine([_PROMPT] * len(requests), _LIMIT, engines)
@@ -110,28 +115,24 @@ class SimulatedSampler:
     def _draw(self, count: int) -> list[Any]:
         groups = []
         for _ in range(count):
-            noise = (self._rng.normal() + self._rng.normal(size=_GROUP_SIZE)) / 2**0.5
-            lengths = (_MEDIAN * np.exp(_SIGMA * noise)).clip(1, _LIMIT).astype(int).tolist()
-            groups.append(
-                [
-                    SimpleNamespace(ids=range(0), length=n, ended=False, correct=0, stale_tokens=0, age=0)
-                    for n in lengths
-                ]
-            )
+            (lengths,) = draw_lengths(self._rng, 1).tolist()
+            unstarted = {"ids": range(0), "ended": False, "correct": 0, "stale_tokens": 0, "age": 0}
+            groups.append([SimpleNamespace(length=length, **unstarted) for length in lengths])
             groups[-1][0].correct = self._rng.random() < self._kept
         return groups
 
     def _sample(self, groups: list[Any]) -> None:
         self.rounds.append([])
-        for response in (x for group in groups for x in group if not x.ended):
-            start = len(response.ids)
-            response.ids = range(min(start + self._budget, response.length))
-            response.ended = len(response.ids) == response.length
-            self.rounds[-1].append((_PROMPT + start, _PROMPT + len(response.ids)))
+        for response in itertools.chain(*groups):
+            if not response.ended:
+                start = len(response.ids)
+                response.ids = range(min(start + self._budget, response.length))
+                response.ended = len(response.ids) == response.length
+                self.rounds[-1].append((_PROMPT + start, _PROMPT + len(response.ids)))
 
 
-def simulate(args: Args, budget: int, in_blocks: bool = False) -> tuple[float, float, float]:
-    """The mean over steps of seconds, of sampling rounds, and of the share of trained tokens that are stale."""
+def simulate(args: Args, budget: int, in_blocks: bool = False) -> tuple[float, ...]:
+    """Return the mean over steps of seconds, of sampling rounds, and of the share of trained tokens that are stale."""
     sampler: Any = SimulatedSampler(args, budget, in_blocks)
     run: Any = SimpleNamespace(state={}, log=lambda *_: None, count=lambda *_: None)
     steps = []
@@ -139,14 +140,13 @@ def simulate(args: Args, budget: int, in_blocks: bool = False) -> tuple[float, f
         sampler.begin_step()
         groups = dapo.dynamic_sampling(dapo.Args(prompts_per_step=_GROUPS), run, sampler)
         if step >= 0:
-            lengths, stale = np.array([(len(x.ids), x.stale_tokens) for group in groups for x in group], float).T
+            lengths = np.array([len(response.ids) for response in itertools.chain(*groups)], float)
+            stale = sum(response.stale_tokens for response in itertools.chain(*groups))
             # Old log-probs and the update's forward pass cost one unit each, and the backward pass two.
             training = 4 * forward_flops(_PROMPT + lengths).sum() / (_GPUS * _FLOPS * _TRAINING_MFU)
-            steps.append(
-                (_WAKE_SECONDS + sampler.seconds() + training, len(sampler.rounds), stale.sum() / lengths.sum())
-            )
-    seconds, rounds, stale_share = map(statistics.mean, zip(*steps, strict=True))
-    return seconds, rounds, stale_share
+            seconds = _WAKE_SECONDS + sampler.seconds() + training
+            steps.append((seconds, len(sampler.rounds), stale / lengths.sum()))
+    return tuple(np.mean(steps, axis=0))
 
 
 def main(args: Args) -> None:
@@ -161,9 +161,8 @@ def main(args: Args) -> None:
     ]:
         seconds, rounds, stale = simulate(args, budget, in_blocks)
         baseline = baseline or seconds
-        print(
-            f"{name:<40}{seconds:6.0f} s {baseline / seconds:5.2f}x {rounds:5.2f} rounds {stale:4.0%} stale", flush=True
-        )
+        speedup = baseline / seconds
+        print(f"{name:<40}{seconds:6.0f} s {speedup:5.2f}x {rounds:5.2f} rounds {stale:4.0%} stale", flush=True)
 
 
 if __name__ == "__main__":

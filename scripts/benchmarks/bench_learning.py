@@ -52,7 +52,7 @@ class Args:
 
 
 def train_ours(args: grpo.Args, folder: Path) -> tuple[list[float], dict[int, float]]:
-    """The seconds of each step, and the accuracy after some steps."""
+    """Return the seconds of each step, and the accuracy at each step that was evaluated."""
     grpo.main(replace(args, out=str(folder), plot=False))
     rows = run_folder.read_log(folder / "metrics.jsonl")
     accuracy = {row["step"]: row[key] for row in rows for key in row if key.endswith(f"/avg@{args.eval_samples}")}
@@ -60,7 +60,7 @@ def train_ours(args: grpo.Args, folder: Path) -> tuple[list[float], dict[int, fl
 
 
 def train_trl(args: grpo.Args, folder: Path, is_matched: bool, bf16: bool) -> tuple[list[float], dict[int, float]]:
-    """Unless it `is_matched`, TRL is told only the task, the batch, the learning rate and `bf16`."""
+    """Do the same with TRL. Unless `is_matched`, it gets only the task, the batch, the learning rate and `bf16`."""
     import trl
 
     task, times = common.Setup(replace(args, out=str(folder))).task, []
@@ -74,7 +74,7 @@ def train_trl(args: grpo.Args, folder: Path, is_matched: bool, bf16: bool) -> tu
             times[-1] += time.perf_counter()
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-        return [result.score for result in task.reward.score([x[-1]["content"] for x in completions], answer)]
+        return [result.score for result in task.reward.score([turns[-1]["content"] for turns in completions], answer)]
 
     matched = {"lr_scheduler_type": "constant", "weight_decay": args.weight_decay, "gradient_checkpointing": False}
     matched |= {"bf16": bool(devices.gpu_count()), "generation_kwargs": {"eos_token_id": task.stop_ids}}
@@ -93,11 +93,10 @@ def train_trl(args: grpo.Args, folder: Path, is_matched: bool, bf16: bool) -> tu
         report_to="none",
         **(matched if is_matched else {"bf16": bf16}),
     )
-    data = datasets.Dataset.from_list(
-        [{"prompt": as_messages(x.prompt), "answer": x.answer} for x in task.train.problems]
-    )
+    rows = [{"prompt": as_messages(problem.prompt), "answer": problem.answer} for problem in task.train.problems]
+    data = datasets.Dataset.from_list(rows)
     trl.GRPOTrainer(model_files.locate(args.model).folder, reward, config, data, callbacks=[Timer()]).train()
-    models = {0: args.model} | {int(x.name.split("-")[1]): str(x) for x in folder.glob("checkpoint-*")}
+    models = {0: args.model} | {int(path.name.split("-")[1]): str(path) for path in folder.glob("checkpoint-*")}
     return times, {step: evaluate(replace(args, model=models[step], out=str(folder))) for step in sorted(models)}
 
 
@@ -110,7 +109,7 @@ def evaluate(args: grpo.Args) -> float:
 
 
 def curve(side: str, bench: Args, seed: int) -> list[tuple[int, float, float]]:
-    """At each evaluation: the step, the minutes so far, and the accuracy in percent."""
+    """Train one side, and list for each evaluation the step, the minutes so far, and the accuracy in percent."""
     args = common.parse_args(grpo.Args, grpo.PRESETS, [*bench.flags.split(), "--seed", str(seed)])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "run")
@@ -122,7 +121,7 @@ def curve(side: str, bench: Args, seed: int) -> list[tuple[int, float, float]]:
 
 
 def plot(curves: dict[str, np.ndarray], path: Path) -> None:
-    """From each side's [seeds, evaluations, 3]: a thin line for each seed, and a thick one for their mean."""
+    """Draw each side's `curves` [seeds, evaluations, 3]: a thin line per seed, and a thick one for their mean."""
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     for column, (axes, label) in enumerate(zip(figure.subplots(1, 2, sharey=True), ["Steps", "Minutes"], strict=True)):
         for number, (side, seeds) in enumerate(curves.items()):
@@ -151,7 +150,8 @@ def main(args: Args) -> None:
         found[side].append(points)
     curves = {side: np.array(seeds) for side, seeds in found.items()}
     for side, seeds in curves.items():
-        print(f"{side:20}{seeds[:, -1, 1].mean():6.1f} min, accuracy {' '.join(f'{x:.1f}%' for x in seeds[:, -1, 2])}")
+        finals = " ".join(f"{percent:.1f}%" for percent in seeds[:, -1, 2])
+        print(f"{side:20}{seeds[:, -1, 1].mean():6.1f} min, accuracy {finals}")
     plot(curves, args.out / "curves.png")
 
 

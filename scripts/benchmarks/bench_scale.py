@@ -24,8 +24,9 @@ import transformers
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, whichever one is installed
 import common
 import dapo
+from bench_budget import draw_lengths
 from plain_rlvr.distributed.ranks import Ranks
-from plain_rlvr.model import attention, forward, packing, probes
+from plain_rlvr.model import forward, packing, probes
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import to_plain
 from plain_rlvr.train import recorder
@@ -53,7 +54,7 @@ def _measured(label: str) -> Iterator[None]:
 
 
 def gae() -> None:
-    """common.gae against a loop over token positions that handles all 8 responses at once."""
+    """Time common.gae against a loop over token positions that handles all 8 responses at once."""
     rewards, values, lam = torch.randn(8, _LIMIT) / 100, torch.randn(8, _LIMIT), torch.linspace(0.9, 1, 8)
     with _measured("a loop over tokens"):
         columns, next_value, advantage = [], torch.zeros(8), torch.zeros(8)
@@ -67,7 +68,7 @@ def gae() -> None:
 
 
 def long_response() -> None:
-    """Log-probs, entropy and the backward pass of both, for one full-length response and Qwen's vocabulary."""
+    """Time log-probs, entropy and their backward pass, for one full-length response and Qwen's vocabulary."""
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.Qwen2Config(vocab_size=152_064, num_hidden_layers=1, **shape)
     network = forward.Network(transformers.AutoModelForCausalLM.from_config(config), None, 1.0, torch.float32)
@@ -80,7 +81,7 @@ def long_response() -> None:
 
 
 def batch() -> None:
-    """One rank's work on 512 x 16 responses of 4,000 tokens on average, without the time on the network."""
+    """Time one rank's work on 512 x 16 responses of 4,000 tokens on average, without the time on the network."""
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(0, 0.5, (_PROMPTS, 1)) * rng.lognormal(0, 0.4, (_PROMPTS, 16))  # alike within a group
     lengths = (lengths * 4000 / lengths.mean()).clip(1, _LIMIT).astype(int).flatten()
@@ -106,27 +107,24 @@ def batch() -> None:
         with _measured("partition the batch and its 16 mini-batches over 128 ranks"):
             parts = [torch.arange(len(whole)), *torch.arange(len(whole)).split(512)]
             partitions = [packing.partition(whole.responses, indices.tolist(), 128) for indices in parts]
-    # No partition can make the heaviest rank lighter than the longest response.
-    spreads, tokens_of = [], functools.partial(packing.token_count, whole.responses)
+    even = []
     for shares in partitions:
-        loads = [tokens_of(share) for share in shares]
-        spreads.append((max(loads) / min(loads) - 1, max(map(tokens_of, zip(sum(shares, [])))) / np.mean(loads)))
-    even = [spread for spread, longest in spreads if longest <= 1]
+        loads = [packing.token_count(whole.responses, share) for share in shares]
+        longest = max(packing.token_count(whole.responses, [index]) for index in sum(shares, []))
+        if longest <= np.mean(loads):  # otherwise no partition can be even
+            even.append(max(loads) / min(loads) - 1)
     print(f"heaviest over lightest rank: at most {max(even):.1%} in the {len(even)} cases whose lengths allow it")
-    print(f"in the other {len(spreads) - len(even)}, one response is longer than a rank's mean load")
+    print(f"in the other {len(partitions) - len(even)}, one response is longer than a rank's mean load")
 
 
 def record() -> None:
-    """One rank's work for the record of a VAPO step of 512 x 16 responses, of 4,000 tokens on average."""
+    """Time one rank's work for the record of a VAPO step of 512 x 16 responses, of 4,000 tokens on average."""
     prompt, tokens = torch.arange(150), torch.ones(4000, dtype=torch.int32)
     problem = common.Problem("", "", {})
-    groups = [
-        [
-            common.Response(problem, prompt, tokens.clone(), tokens.float(), False, Result(1, "ok", "1"))
-            for _ in range(16)
-        ]
-        for _ in range(_PROMPTS)
-    ]
+    responses = []
+    for _ in range(_PROMPTS * 16):
+        responses.append(common.Response(problem, prompt, tokens.clone(), tokens.float(), False, Result(1, "ok", "1")))
+    groups = [responses[start : start + 16] for start in range(0, len(responses), 16)]
     batch, monitor = common.Batch(groups), mock.Mock()
     steps = recorder.Recorder(Ranks(0, 60, needs_group=False), {}, monitor)
     with tempfile.TemporaryDirectory() as folder, _measured("collect, hash and write the rollouts and annotations"):
@@ -147,46 +145,29 @@ def record() -> None:
         probes.sum_of_squares(shards, pool_rank=0)
 
 
-def _paper_lengths(rng: np.random.Generator, groups: int) -> np.ndarray:
-    """Log-normal lengths [P, 16] with median 3,500 and sigma 0.9. A group shares half of the variance."""
-    noise = (rng.normal(size=(groups, 1)) + rng.normal(size=(groups, 16))) / 2**0.5
-    return (3500 * np.exp(0.9 * noise)).clip(1, _LIMIT).astype(int)
-
-
 def balance() -> None:
-    """Tokens on the slowest rank or engine over the mean, counted for simulated lengths."""
+    """Divide the tokens on the slowest rank or engine by the mean, for simulated lengths."""
     rng, budget = np.random.default_rng(0), 2048 + _LIMIT
     for ranks in (8, 64):
-        slowest, ideal = {"each rank packs its share": 0, "in lockstep": 0}, 0.0
+        separate = together = ideal = 0.0
         for _ in range(max(1, _PROMPTS // 32)):
-            groups = [(torch.zeros(150), lengths) for lengths in _paper_lengths(rng, 32)]
-            responses: list[Any] = [
-                SimpleNamespace(prompt_ids=x, length_with_replies=int(n)) for x, lengths in groups for n in lengths
-            ]
+            responses: list[Any] = []
+            for lengths in draw_lengths(rng, 32).tolist():
+                prompt = torch.zeros(150)
+                responses += [SimpleNamespace(prompt_ids=prompt, length_with_replies=n) for n in lengths]
             indices, cost = list(range(512)), functools.partial(packing.token_count, responses)
-            shares = [
-                packing.pack(responses, share, budget, 1 / 12) for share in packing.partition(responses, indices, ranks)
-            ]
+            shares = packing.partition(responses, indices, ranks)
+            packed = [packing.pack(responses, share, budget, 1 / 12) for share in shares]
+            separate += sum(max(map(cost, parts)) for parts in itertools.zip_longest(*packed, fillvalue=[]))
             lockstep = packing.in_lockstep(responses, indices, ranks, budget, 1 / 12)
-            for name, rounds in zip(slowest, [itertools.zip_longest(*shares, fillvalue=[]), lockstep], strict=True):
-                slowest[name] += sum(max(map(cost, parts)) for parts in rounds)
+            together += sum(max(map(cost, parts)) for parts in lockstep)
             ideal += cost(indices) / ranks
-        print(f"FSDP2 on {ranks} ranks: " + ", ".join(f"{name} {own / ideal:.2f}" for name, own in slowest.items()))
-    lengths = _paper_lengths(rng, 3 * _PROMPTS)
-    for name, prompt in {"in blocks": _LIMIT, "in turn": 150}.items():
-        blocks = packing.requests_by_engine([prompt] * lengths.size, _LIMIT, 32)
-        print(f"32 engines, {name}: {32 * max(lengths.flatten()[own].sum() for own in blocks) / lengths.sum():.2f}")
-    for count in (4, 64):
-        segments, x = [(4, True), *[(3, False)] * count], torch.zeros(1, 1, 4 + 3 * count, 8)
-        with (
-            mock.patch.object(attention.F, "scaled_dot_product_attention", side_effect=lambda q, *_, **__: q) as sdpa,
-            mock.patch.object(attention, "varlen_attn", side_effect=lambda q, *_, **__: q) as varlen,
-        ):
-            attention.attend_to_segments(segments, None, x, x, x, 1)
-            attention.Varlen(segments, x.device)(None, x, x, x, 1)
-        print(
-            f"attention calls a layer for {count} responses: by segment {sdpa.call_count}, varlen {varlen.call_count}"
-        )
+        ratios = f"each rank packs its share {separate / ideal:.2f}, in lockstep {together / ideal:.2f}"
+        print(f"FSDP2 on {ranks} ranks: {ratios}")
+    lengths = draw_lengths(rng, 3 * _PROMPTS).flatten()
+    for name, prompt_tokens in {"in blocks": _LIMIT, "in turn": 150}.items():
+        shares = packing.requests_by_engine([prompt_tokens] * len(lengths), _LIMIT, 32)
+        print(f"32 engines, {name}: {32 * max(lengths[share].sum() for share in shares) / lengths.sum():.2f}")
 
 
 if __name__ == "__main__":

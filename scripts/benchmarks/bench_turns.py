@@ -91,31 +91,32 @@ class Simulation:
 
 
 def without_a_barrier(episodes: list[Episode], delay: int) -> float:
-    """One engine's seconds."""
+    """Time one engine that runs the product's loop over turns."""
     simulation: Any = Simulation(episodes, delay)
     responses = new_group(simulation, NO_IDS, list(range(len(episodes))), limit=2**30)
     Dialogues(simulation, simulation, dict.fromkeys(responses, 2**30), answers=lambda row: True).run()
     return simulation.clock
 
 
+def _turn_seconds(episodes: list[Episode], turn: int) -> float:
+    running = [episode for episode in episodes if turn < len(episode)]
+    new = np.array([episode[turn][0] for episode in running], int)
+    context = np.array([sum(tokens + _REPLY for tokens, _ in episode[:turn]) for episode in running], int)
+    return sum(decode_seconds((new > t).sum(), (context + t)[new > t].sum()) for t in range(new.max(initial=0)))
+
+
 def in_rounds(engines: list[list[Episode]]) -> float:
-    """The seconds if every turn waits for the slowest engine, and then for the slowest tool."""
-
-    def sampling(episodes: list[Episode], turn: int) -> float:
-        own = [episode for episode in episodes if turn < len(episode)]
-        new = np.array([episode[turn][0] for episode in own], int)
-        context = np.array([sum(tokens + _REPLY for tokens, _ in episode[:turn]) for episode in own], int)
-        return sum(decode_seconds((new > t).sum(), (context + t)[new > t].sum()) for t in range(new.max(initial=0)))
-
+    """Time a rollout in which every turn waits for the slowest engine, and then for the slowest tool."""
     seconds = 0.0
     for turn in range(_MOST_TURNS):
-        seconds += max(sampling(episodes, turn) for episodes in engines)
-        seconds += max((x[turn][1] for episodes in engines for x in episodes if turn + 1 < len(x)), default=0)
+        seconds += max(_turn_seconds(episodes, turn) for episodes in engines)
+        answered = [episode for episode in sum(engines, []) if turn + 1 < len(episode)]
+        seconds += max((episode[turn][1] for episode in answered), default=0)
     return seconds
 
 
 def draw_episodes(args: Args, tool_seconds: float) -> list[list[Episode]]:
-    """For each engine."""
+    """Draw each engine's episodes."""
     rng, shape = np.random.default_rng(args.seed), (_ENGINES, _EPISODES, _MOST_TURNS)
     lengths = (args.turn_tokens * np.exp(_TURN_SIGMA * rng.normal(size=shape))).clip(1, _LONGEST_TURN).astype(int)
     tools = (tool_seconds * np.exp(_TOOL_SIGMA * rng.normal(size=shape))).clip(max=_SLOWEST_TOOL)

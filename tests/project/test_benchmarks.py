@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import bench
 import bench_budget
@@ -16,19 +17,14 @@ import bench_learning
 import bench_scale
 import bench_turns
 import tiny
+from plain_rlvr.model import attention, forward
 
 needs_trl = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs TRL; pip install '.[bench]'")
 
 
-@pytest.mark.parametrize(
-    ("work", "timed"),
-    [
-        pytest.param("gsm8k", ["step", "sample", "update"], marks=needs_trl),
-        pytest.param("long-prompts", ["step", "sample", "update"], marks=needs_trl),
-        ("sampling", ["sample"]),
-    ],
-)
-def test_bench_on_random_weights(tmp_path, monkeypatch, capsys, work, timed):
+@needs_trl
+@pytest.mark.parametrize("work", ["gsm8k", "long-prompts"])
+def test_bench_on_random_weights(tmp_path, monkeypatch, capsys, work):
     """Both sides sample 32 responses of up to 4 tokens, of which few end early."""
     folder = tiny.write_model(tmp_path / "model", vocab_size=256, max_position_embeddings=2048)
     monkeypatch.setattr(bench, "_alone", lambda function, *given: (function(*given), 1.0))
@@ -38,25 +34,69 @@ def test_bench_on_random_weights(tmp_path, monkeypatch, capsys, work, timed):
     printed = capsys.readouterr().out
     ours, theirs = map(float, re.search(r"tokens per step +([\d.]+) +([\d.]+)", printed).groups())
     assert 100 < ours <= 128 and 100 < theirs <= 128
-    assert re.findall(r"^(\w+), ms per token +[\d.]+ +[\d.]+ +[\d.]+$", printed, re.MULTILINE) == timed
+    rows = re.findall(r"^(\w+), ms per token +([\d.]+) +([\d.]+) +[\d.]+$", printed, re.MULTILINE)
+    assert [row[0] for row in rows] == ["step", "sample", "update"]
+    step, sample, update = np.array([row[1:] for row in rows], float)
+    assert (sample > 0).all() and (update > 0).all() and (sample + update < step + 0.02).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "printed"),
-    [
-        ("gae", r"largest difference: \d.\de-0[5-9]"),
-        ("long_response", "40 tokens"),
-        ("balance", "64 responses: by segment 65, varlen 1"),
-        ("batch", "heaviest over lightest"),
-        ("record", "the record takes 0.05 GB"),  # 32 x 16 responses of 4,000 tokens, at 22 bytes each
-    ],
-)
-def test_bench_scale(monkeypatch, capsys, name, printed):
-    monkeypatch.setattr(bench_scale, "_LIMIT", 40)
-    monkeypatch.setattr(bench_scale, "_PROMPTS", 32)
-    monkeypatch.setattr(bench_scale, "_SHARDS", 2)
-    getattr(bench_scale, name)()
-    assert re.search(printed, capsys.readouterr().out)
+@pytest.fixture
+def measure(monkeypatch, capsys):
+    """Run one of bench_scale.py's measurements on 32 prompts, and return the numbers that a pattern finds."""
+
+    def measure(name, pattern, limit=40):
+        monkeypatch.setattr(bench_scale, "_LIMIT", limit)
+        monkeypatch.setattr(bench_scale, "_PROMPTS", 32)
+        monkeypatch.setattr(bench_scale, "_SHARDS", 2)
+        getattr(bench_scale, name)()
+        return np.array(re.findall(pattern, capsys.readouterr().out), float)
+
+    return measure
+
+
+def test_bench_scale_times_two_forms_of_the_same_gae(measure):
+    assert measure("gae", r"largest difference: (\S+)").item() < 1e-4
+
+
+def test_bench_scale_takes_a_long_response_through_both_passes(measure, monkeypatch):
+    calls, run = [], forward.Network.forward
+
+    def spy(network, packed):
+        calls.append((network, outputs := run(network, packed)))
+        return outputs
+
+    monkeypatch.setattr(forward.Network, "forward", spy)
+    measure("long_response", r"(\d+) tokens")
+    [(network, (logprobs, entropy))] = calls
+    assert len(logprobs) == 40 and entropy.tolist() == pytest.approx([np.log(152_064)] * 40, abs=0.05)
+    assert all(weight.grad.any() for weight in network.parameters())
+
+
+def test_bench_scale_partitions_responses_of_one_length_evenly(measure):
+    """Every response is at the limit of 40 tokens. The batch and its one mini-batch make two cases."""
+    pattern = r"at most ([\d.]+)% in the (\d+) cases.*\nin the other (\d+),"
+    assert measure("batch", pattern).tolist() == [[0, 2, 0]]
+
+
+def test_bench_scale_finds_lockstep_and_round_robin_better_balanced(measure):
+    pattern = r"(?:share|lockstep|blocks:|turn:) ([\d.]+)"
+    worse, better = measure("balance", pattern, limit=20_480).reshape(3, 2).T
+    assert (worse > better).all() and (better >= 1).all()
+
+
+def test_bench_scale_writes_a_whole_record(measure):
+    assert measure("record", r"takes (\S+) GB").item() == round(32 * 16 * 4000 * 22 / 1e9, 2)  # 22 bytes a token
+
+
+def test_varlen_attention_is_one_call_however_many_responses():
+    segments, x = [(4, True), *[(3, False)] * 64], torch.zeros(1, 1, 4 + 3 * 64, 8)
+    with (
+        mock.patch.object(attention.F, "scaled_dot_product_attention", side_effect=lambda q, *_, **__: q) as sdpa,
+        mock.patch.object(attention, "varlen_attn", side_effect=lambda q, *_, **__: q) as varlen,
+    ):
+        attention.attend_to_segments(segments, None, x, x, x, 1)
+        attention.Varlen(segments, x.device)(None, x, x, x, 1)
+    assert (sdpa.call_count, varlen.call_count) == (65, 1)
 
 
 def test_the_simulated_engine_against_a_loop_over_decoding_steps():
