@@ -2,42 +2,53 @@
 
 import difflib
 from pathlib import Path
+from typing import Any
 
 from plain_rlvr.console import flag
 from plain_rlvr.storage.run_config import differing, read_config
 from plain_rlvr.storage.run_folder import read_log
 
+_TITLES = {"contents": "fingerprints", "origins": "base models", "project": "project files", "source": "source files"}
+
 
 def compare(first: Path, second: Path) -> str:
-    """How two runs differ in settings, data, base models, versions and source, and where they part."""
-    configs, lines = [read_config(run) for run in (first, second)], []
-    for config in configs:
-        config["settings"] = {flag(name): value for name, value in config["settings"].items() if name != "out"}
+    """Describe how two runs differ in settings, data, base models, versions and source, and where they part."""
+    old, new = read_config(first), read_config(second)
+    for config in (old, new):
+        config["settings"].pop("out", None)
+        config["settings"] = {flag(name): value for name, value in config["settings"].items()}
         config["versions"] |= {name: config.get(name) for name in ("commit", "ranks", "threads")}
-    titles = {"settings": "settings", "contents": "fingerprints", "origins": "base models", "versions": "versions"}
-    for key, title in (titles | {"project": "project files", "source": "source files"}).items():
-        a, b = (config.get(key) for config in configs)
-        if a is None or b is None:
+    lines = []
+    for key in ("settings", "contents", "origins", "versions", "project", "source"):
+        title = _TITLES.get(key, key)
+        if old.get(key) is None or new.get(key) is None:
             lines.append(f"{title}: not recorded in both runs")
             continue
-        lines.append(f"{title}:" if differing(a, b) else f"{title}: the same")
-        lines += [f"  {name}: {a.get(name)!r} -> {b.get(name)!r}" for name in differing(a, b)]
-    names = [[config.get("script"), config.get("reward_file")] for config in configs]  # these two may be renamed
-    others = sorted({name for config in configs for name in config.get("source", ())} - {*names[0], *names[1]})
-    for pair in [*zip(*names, strict=True), *zip(others, others, strict=True)]:
-        paths = [run / "source" / (name or "none") for run, name in zip((first, second), pair, strict=True)]
-        before, after = (path.read_text(errors="replace").splitlines() if path.is_file() else [] for path in paths)
-        if all("source" in config for config in configs):
+        names = differing(old[key], new[key])
+        lines.append(f"{title}:" if names else f"{title}: the same")
+        lines += [f"  {name}: {old[key].get(name)!r} -> {new[key].get(name)!r}" for name in names]
+    if "source" in old and "source" in new:
+        for old_name, new_name in _source_pairs(old, new):
+            paths = first / "source" / old_name, second / "source" / new_name
+            before, after = (path.read_text(errors="replace").splitlines() if path.is_file() else [] for path in paths)
             lines += difflib.unified_diff(before, after, str(paths[0]), str(paths[1]), lineterm="")
     return "\n".join([*lines, _where_runs_part(first, second)])
 
 
+def _source_pairs(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, str]]:
+    """Pair two configs' source files by name, except the script and the reward file, which may have been renamed."""
+    pairs = [(old.get(key) or "none", new.get(key) or "none") for key in ("script", "reward_file")]
+    others = {*old["source"], *new["source"]}.difference(*pairs)
+    return pairs + [(name, name) for name in sorted(others)]
+
+
 def _where_runs_part(first: Path, second: Path) -> str:
-    a, b = ({row["step"]: row for row in read_log(run / "digests.jsonl")} for run in (first, second))
-    steps = sorted(a.keys() & b.keys())
+    old = {row["step"]: row for row in read_log(first / "digests.jsonl")}
+    new = {row["step"]: row for row in read_log(second / "digests.jsonl")}
+    steps = sorted(old.keys() & new.keys())
+    if not steps:
+        return "digests: no step has them in both runs"
     for step in steps:
-        if stages := differing(a[step], b[step]):
+        if stages := differing(old[step], new[step]):
             return f"digests: the runs part at step {step}, in the {stages[0]}"
-    return (
-        f"digests: the same in steps {steps[0]} to {steps[-1]}" if steps else "digests: no step has them in both runs"
-    )
+    return f"digests: the same in steps {steps[0]} to {steps[-1]}"
