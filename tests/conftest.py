@@ -10,6 +10,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     VLLM_NO_USAGE_STATS="1",
     OMP_NUM_THREADS="1",
+    PYTHONDONTWRITEBYTECODE="",  # or each of a thousand workers and ranks would compile the package again
 )
 
 import pytest  # noqa: E402

@@ -19,7 +19,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-LIBRARIES = """torch._dynamo torch.distributed.fsdp torch.distributed.run peft tyro
+LIBRARIES = """torch._dynamo torch.distributed.fsdp torch.distributed.run peft tyro._parsers
 transformers.models.llama.modeling_llama transformers.models.auto.tokenization_auto"""
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 

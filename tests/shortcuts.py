@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 
 import transformers
 
@@ -12,7 +13,8 @@ def take():
     """Keep only answers that cannot change while the tests run. Files are still read and hashed for every run."""
     importlib.metadata.version = functools.cache(importlib.metadata.version)
     # transformers formats each config that it loads as JSON, for a log line that is not shown.
-    transformers.PreTrainedConfig.__repr__ = object.__repr__
+    transformers.PreTrainedConfig.__repr__ = transformers.GenerationConfig.__repr__ = object.__repr__
+    os.fsync = lambda descriptor: None  # it matters only if the machine stops, and tests kill only processes
 
     git, checkout = source_code._git, source_code.COMMANDS
     git_once = functools.cache(git)  # a test that edits a checkout makes its own, and points COMMANDS at that

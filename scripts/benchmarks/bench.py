@@ -37,10 +37,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this checkout, w
 import grpo
 from plain_rlvr.console import require
 from plain_rlvr.data.cells import Problem
+from plain_rlvr.data.files import Source
 from plain_rlvr.data.problems import load
 from plain_rlvr.data.prompts import encode
+from plain_rlvr.data.rows import RewardNeeds
 from plain_rlvr.distributed import devices
 from plain_rlvr.model import model_files
+from plain_rlvr.settings import PromptArgs
 from plain_rlvr.storage import run_folder
 
 _ON_GPU = bool(devices.gpu_count())
@@ -97,7 +100,8 @@ def _prompts(args: Args, work: _Work) -> list[Problem]:
         rng = random.Random(0)
         questions = ["".join(rng.choices(string.ascii_letters, k=rng.randint(60, 120))) for _ in range(64)]
     else:
-        questions = [str(row.prompt) for row in load(args.data, None, max_prompt_tokens=2048).problems[:64]]
+        problems = load([Source(args.data)], None, PromptArgs(), RewardNeeds()).problems
+        questions = [str(row.prompt) for row in problems[:64]]
 
     def problem(text: str) -> Problem:
         return Problem([{"role": "user", "content": text}] if tokenizer.chat_template else text, "0", {})

@@ -29,6 +29,7 @@ from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.model import forward, packing, probes
 from plain_rlvr.rewards.worker import Result
 from plain_rlvr.rollout.response import to_plain
+from plain_rlvr.storage.run_folder import RunFolder
 from plain_rlvr.train import recorder
 
 _LIMIT = 20_480
@@ -134,7 +135,9 @@ def record() -> None:
         places = torch.arange(len(batch.sampler_logprobs) // 128)  # this rank's
         for name in ("clipped", "spared"):
             steps.annotate(name, places % 100 == 0, SimpleNamespace(places=places))
-        recorder.write(mock.Mock(path=Path(folder), launch_number=0), 1, steps.end_step(batch), keep=True)
+        run = RunFolder(Path(folder))
+        run.lock(required=False)
+        recorder.write(run, 1, steps.end_step(batch), keep=True)
         size = sum(path.stat().st_size for path in Path(folder).glob("rollouts/*/*"))
     print(f"the record takes {size / 1e9:.2f} GB")
     shards = [torch.randn(216, 5120) for _ in range(_SHARDS)]

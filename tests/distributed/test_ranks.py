@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import shutil
 import socket
@@ -53,6 +54,8 @@ RESUMED = {
 def fits(layout, script, job=""):
     if layout == "3 DDP ranks" and job.endswith(("whole", "resumed", "derived", "too-hard")):
         return False  # a third DDP rank makes the shares uneven, but saves, loads and stops as the second does
+    if job in tiny.SCRIPTS and layout in ("2 DDP ranks", "split FSDP2"):
+        return False  # these four run under DDP on three ranks, and under FSDP2 and split placement each by itself
     return "split" not in layout or script in ("ppo", "vapo")
 
 
@@ -107,7 +110,8 @@ def test_same_samples_gradients_and_metrics_as_one_rank(runs, layout, job):
             for got, wanted in zip(found[model], expected[model], strict=True):
                 torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6 + 1e-4 * wanted.abs().max())
     for got, wanted in zip(tiny.untimed(tiny.log(together)), tiny.untimed(tiny.log(alone)), strict=True):
-        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+        got, wanted = ({name: math.nan if x is None else x for name, x in row.items()} for row in (got, wanted))
+        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-4, nan_ok=True)
     models = [
         transformers.AutoModelForCausalLM.from_pretrained(out / "model").state_dict() for out in (alone, together)
     ]

@@ -283,7 +283,7 @@ def test_the_gspo_copy_runs_from_another_folder(tmp_path):
     (tmp_path / "score.py").write_text("raise ImportError('a file of the user with the name of one of ours')")
     flags = "--clip-low 3e-4 --clip-high 4e-4 --minibatch-size 4 --eval-every 2 --plot"
     argv = [sys.executable, "gspo.py", *tiny.words("gspo", "run", flags)]
-    done = tiny.run(argv, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
+    done = tiny.run(argv, fork=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tiny.ROOT)})
     assert done.returncode == 0, done.stderr
     assert tiny.log(tmp_path / "run")[-1]["policy/clip_fraction"] > 0 and (tmp_path / "run/curves.png").exists()
 

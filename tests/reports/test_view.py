@@ -1,6 +1,7 @@
 """The viewer: what it reads from a run, and what headless Chromium then shows."""
 
 import base64
+import contextlib
 import hashlib
 import html
 import json
@@ -20,6 +21,7 @@ from helpers import on_call
 from plain_rlvr.reports import viewer
 from plain_rlvr.rollout.monitor import excerpt
 from plain_rlvr.storage import tensor_files
+from plain_rlvr.storage.run_folder import RunFolder
 from plain_rlvr.train import recorder
 
 NASTY = "</script><img src=x onerror=alert(1)><!--<script>$js \u202e \ud800"
@@ -86,8 +88,9 @@ def responses_of(step):
 def edit_record(run, change):
     record = tensor_files.load_nested(run / "rollouts/step_3/record.json")
     change(record, [group for call in record["calls"]["in the step"] for group in call["groups"]])
-    folder = types.SimpleNamespace(path=run, launch_number=0, require_lock=lambda: None, append=lambda *_: None)
-    recorder.write(folder, 3, record, keep=True)
+    with contextlib.closing(RunFolder(run)) as folder:
+        folder.lock(required=True)
+        recorder.write(folder, 3, record, keep=True)
 
 
 def test_the_page_holds_what_was_sampled_and_trained_on(trained):

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -175,6 +176,14 @@ def test_a_teacher_on_the_hub_keeps_its_commit(publish):
     assert tiny.outcome("run") == tiny.outcome("whole")
 
 
+ON_THE_MOCK_HUB = f"""
+import os, runpy, sys, huggingface_hub.constants
+huggingface_hub.constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"]  # a fork has read the variable already
+sys.path.insert(0, {str(tiny.ROOT)!r})
+runpy.run_module("ppo", run_name="__main__", alter_sys=True)
+"""
+
+
 def test_two_ranks_resume_on_the_recorded_commit_and_on_a_kept_critic(publish):
     flags = "--model org/tiny --critic-model first --lora-rank 2"
     publish(FIRST)
@@ -183,7 +192,8 @@ def test_two_ranks_resume_on_the_recorded_commit_and_on_a_kept_critic(publish):
     train("ppo", "run", f"{flags} --steps 1")
     publish(SECOND, initializer_range=0.3)
     shutil.rmtree("first")
-    done = tiny.run(tiny.command("ppo", "run", f"{FLAGS} {flags} --nproc 2"))
+    Path("start.py").write_text(ON_THE_MOCK_HUB)
+    done = tiny.run([sys.executable, "start.py", *tiny.words("ppo", "run", f"{FLAGS} {flags} --nproc 2")], fork=True)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close(tiny.tensors("run/model"), tiny.tensors("whole/model"), rtol=0, atol=1e-3)
 

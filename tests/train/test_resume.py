@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 import signal
-import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -18,6 +18,7 @@ import transformers
 
 import common
 import dapo
+import forked
 import kill_runs
 import tiny
 from helpers import on_call
@@ -68,25 +69,35 @@ def test_a_signal_saves_what_is_consistent(tmp_path, unbroken, number, owner, na
     assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
 
 
+UNDER_NOHUP = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # all that nohup does when the output is a pipe
+sys.path.insert(0, {str(tiny.ROOT)!r})
+runpy.run_module("vapo", run_name="__main__", alter_sys=True)
+"""
+
+
 def test_two_ranks_outlive_their_reader_and_a_hang_up_under_nohup_and_save_on_sigterm(tmp_path):
-    command = ["nohup", *tiny.command("vapo", tmp_path, "--nproc 2 --steps 9999 --save-every 0")]
-    job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    out, pipe, errors = tmp_path / "run", tmp_path / "pipe", tmp_path / "errors"
+    (tmp_path / "start.py").write_text(UNDER_NOHUP)
+    os.mkfifo(pipe)
+    words = tiny.words("vapo", out, "--nproc 2 --steps 9999 --save-every 0")
+    job = forked.Process([sys.executable, tmp_path / "start.py", *words], stdout=pipe, stderr=errors)
 
     def wait_for_steps(count):
-        wanted = len(run_folder.read_log(tmp_path / "metrics.jsonl")) + count
-        while len(run_folder.read_log(tmp_path / "metrics.jsonl")) < wanted:
-            assert job.poll() is None, job.stderr.read()
+        wanted = len(run_folder.read_log(out / "metrics.jsonl")) + count
+        while len(run_folder.read_log(out / "metrics.jsonl")) < wanted:
+            assert job.poll() is None, errors.read_text()
             time.sleep(0.1)
 
-    wait_for_steps(1)
-    job.stdout.close()
-    job.send_signal(signal.SIGHUP)
+    with pipe.open():
+        wait_for_steps(1)
+    os.kill(job.pid, signal.SIGHUP)
     wait_for_steps(5)
     children = psutil.Process(job.pid).children(recursive=True)
     job.terminate()
-    errors = job.stderr.read()
-    assert job.wait() and errors.count("Interrupted") == 1 and "Traceback" not in errors
-    assert os.listdir(tmp_path / "checkpoints") == [f"step_{tiny.log(tmp_path)[-1]['step']}"]
+    assert job.wait() and errors.read_text().count("Interrupted") == 1 and "Traceback" not in errors.read_text()
+    assert os.listdir(out / "checkpoints") == [f"step_{tiny.log(out)[-1]['step']}"]
     assert len(children) >= 4
     kill_runs.assert_all_end(children)
 

@@ -36,6 +36,7 @@ class RunFolder:
         self.path = path
         self._lock: IO[str] | None = None
         self._tracker: Tracker | None = None
+        self._config: dict[str, Any] = {}  # this launch's, once the folder is open
 
     @property
     def is_writer(self) -> bool:
