@@ -16,7 +16,7 @@ os.environ.update(
 import pytest  # noqa: E402
 
 # These start first, so that no xdist worker begins a long file while the other has nothing left to do.
-LONGEST_FILES = ["test_ranks.py", "test_resume.py", "test_learning.py", "test_recipes.py"]
+LONGEST_FILES = ["test_ranks.py", "test_nodes.py", "test_resume.py", "test_recipes.py", "test_replay.py"]
 
 
 def pytest_configure(config):

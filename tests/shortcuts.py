@@ -3,10 +3,14 @@
 import functools
 import importlib.metadata
 import os
+import threading
+from pathlib import Path
 
 import transformers
 
 from plain_rlvr import source_code
+from plain_rlvr.rewards.pool import Pool
+from plain_rlvr.rollout import task
 
 
 def take():
@@ -22,3 +26,24 @@ def take():
 
     imported = source_code._imported
     source_code._imported = functools.cache(lambda name, source: list(imported(name, source)))
+
+
+def keep_the_workers_of(stateless_reward):
+    """Let runs whose reward.py has this very text share its workers. Any other reward starts and ends its own."""
+
+    class KeptPool(Pool):
+        def close(self):
+            """A worker ends by itself once its pool is dropped, or this process ends."""
+
+    @functools.lru_cache(maxsize=1)
+    def kept(process, folder, workers, timeout, uses_tools):
+        return KeptPool("reward.py", workers, timeout, None, uses_tools)
+
+    def start(reward, workers, timeout, cancelled, uses_tools):
+        if reward != "reward.py" or not os.path.isfile(reward) or Path(reward).read_text() != stateless_reward:
+            return Pool(reward, workers, timeout, cancelled, uses_tools)
+        pool = kept(os.getpid(), os.getcwd(), workers, timeout, uses_tools)
+        pool._cancelled = cancelled or threading.Event()
+        return pool
+
+    task.Pool = start

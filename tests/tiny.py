@@ -23,8 +23,6 @@ import shortcuts
 from plain_rlvr.model import model_files
 from plain_rlvr.storage import saved_models, tensor_files
 
-shortcuts.take()
-
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ["grpo", "dapo", "ppo", "vapo"]
 MODES = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
@@ -80,6 +78,9 @@ DIALOGUE_TEMPLATE = (
 )
 DIALOGUE = "--reward dialogue.py --chat-template dialogue.jinja --max-turns 3 --max-new-tokens 24"
 GAME = f"{DIALOGUE} --reward game.py"
+
+shortcuts.take()
+shortcuts.keep_the_workers_of(REWARD)
 
 
 def tokenizer():
