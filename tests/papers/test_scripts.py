@@ -174,6 +174,17 @@ def test_stale_sampler_weights_stop_the_run(tmp_path):
     assert os.listdir(tmp_path / "checkpoints") == ["step_1"]
 
 
+def test_a_sampler_whose_logprobs_are_nan_stops_the_run_before_an_update(tmp_path):
+    extend = common.Response.extend
+    with (
+        mock.patch.object(common.Response, "extend", lambda x, ids, logprobs: extend(x, ids, logprobs * math.nan)),
+        tiny.recording() as record,
+        pytest.raises(SystemExit, match="differ from the trainer's by inf per token"),
+    ):
+        tiny.train("dapo", tmp_path)
+    assert not record["policy"]
+
+
 def test_a_non_finite_gradient_skips_its_update_and_five_stop_the_run(tmp_path):
     backward, factors = common.Model.backward, iter([1, math.nan, 1] + [math.inf] * 5)
     with mock.patch.object(common.Model, "backward", lambda model, loss: backward(model, loss * next(factors))):

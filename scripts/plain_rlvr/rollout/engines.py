@@ -162,12 +162,13 @@ class Engines:
         lengths = [len(response.ids) for response in checked]
         by_engine: dict[int, list[torch.Tensor]] = {}
         for response, policy_logprobs in zip(checked, logprobs.split(lengths), strict=True):
-            gaps = (policy_logprobs - response.sampler_logprobs)[self._first_fresh[response] :]
+            sampler_logprobs = response.sampler_logprobs.nan_to_num(torch.inf)  # NaN would pass any limit
+            gaps = (policy_logprobs - sampler_logprobs)[self._first_fresh[response] :]
             by_engine.setdefault(self._engine_of[response], []).append(gaps.abs())
         self.logprob_gap = gap = max(torch.cat(gaps).mean().item() for gaps in by_engine.values())
         limit = self._args.max_logprob_gap or (0.005 if self._plan.dtype == torch.float32 else 0.25)
         require(
-            not gap > limit,
+            not gap > limit,  # a policy that gives NaN is stopped later, with its own cause
             f"the sampler's log-probs differ from the trainer's by {gap:.3g} per token, so its weights are probably "
             f"stale. If the gap is only rounding, raise --max-logprob-gap above {limit} and consider --tis-cap 2",
         )
