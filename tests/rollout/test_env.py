@@ -200,13 +200,13 @@ def test_a_close_that_fails_is_reported_and_costs_nothing(tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems give memory back later")
-def test_memory_stays_flat_over_4_000_episodes(tmp_path):
-    """The `Env`s of 3,000 episodes would take 300 MB, and the states of their generators 66 MB."""
+def test_memory_stays_flat_over_10_000_episodes(tmp_path):
+    """The `Env`s of 9,000 episodes would take 900 MB, and the states of their generators 200 MB."""
     source = "import os\nclass Env:\n    def __init__(self, row, seed):\n        self.board = b'x' * 100_000\n"
     source += "    def step(self, text):\n        return None, os.getpid(), True\n"
     with scripted(tmp_path, source) as play:
         sizes = []
-        for _ in range(4):
+        for _ in range(10):
             (pid,) = {int(response.score) for response in play(*["0"] * 1000)}
             sizes.append([psutil.Process(pid).memory_info().rss, psutil.Process().memory_info().rss])
     assert (np.array(sizes[-1]) - sizes[0] < 20e6).all()
