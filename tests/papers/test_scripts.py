@@ -17,6 +17,7 @@ import transformers
 import common
 import dapo
 import tiny
+from plain_rlvr.distributed.ranks import Ranks
 from plain_rlvr.rollout.torch_engine import TorchEngine
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -174,15 +175,23 @@ def test_stale_sampler_weights_stop_the_run(tmp_path):
     assert os.listdir(tmp_path / "checkpoints") == ["step_1"]
 
 
-def test_a_sampler_whose_logprobs_are_nan_stops_the_run_before_an_update(tmp_path):
-    extend = common.Response.extend
+@pytest.mark.parametrize("flags", ["", "--eval-every 1"], ids=["training", "evaluation"])
+def test_one_nan_from_the_sampler_stops_the_run_before_its_responses_are_used(tmp_path, flags):
+    gather = Ranks.gather_samples
+
+    def with_one_nan(ranks, samples):
+        gathered = list(gather(ranks, samples))
+        shortest = min((logprobs for _, _, logprobs in gathered), key=len)  # the gap is checked on the longest
+        shortest[-1] = math.nan
+        return gathered
+
     with (
-        mock.patch.object(common.Response, "extend", lambda x, ids, logprobs: extend(x, ids, logprobs * math.nan)),
+        mock.patch.object(Ranks, "gather_samples", with_one_nan),
         tiny.recording() as record,
-        pytest.raises(SystemExit, match="differ from the trainer's by inf per token"),
+        pytest.raises(SystemExit, match="a log-prob that is NaN"),
     ):
-        tiny.train("dapo", tmp_path)
-    assert not record["policy"]
+        tiny.train("dapo", tmp_path, flags)
+    assert not record["policy"] and tiny.log(tmp_path, "samples") == tiny.log(tmp_path, "eval_samples") == []
 
 
 def test_a_non_finite_gradient_skips_its_update_and_five_stop_the_run(tmp_path):

@@ -122,6 +122,11 @@ class Engines:
         if errors := list(itertools.chain(*self._ranks.gather(close_errors))):
             warn(f"Env.close failed {len(errors)} times, first with {errors[0]}")
         for row, ids, logprobs in self._ranks.gather_samples(samples):
+            require(
+                not logprobs.isnan().any(),
+                "the sampler gave a log-prob that is NaN, so its tokens cannot be trusted. Check that the model's "
+                "weights are finite, or try --compute-dtype float32 or another --engine",
+            )
             responses[row].extend(ids, logprobs)
         for row, added in itertools.chain(*self._ranks.gather(replies)):
             for reply in added:
@@ -162,13 +167,12 @@ class Engines:
         lengths = [len(response.ids) for response in checked]
         by_engine: dict[int, list[torch.Tensor]] = {}
         for response, policy_logprobs in zip(checked, logprobs.split(lengths), strict=True):
-            sampler_logprobs = response.sampler_logprobs.nan_to_num(torch.inf)  # NaN would pass any limit
-            gaps = (policy_logprobs - sampler_logprobs)[self._first_fresh[response] :]
+            gaps = (policy_logprobs - response.sampler_logprobs)[self._first_fresh[response] :]
             by_engine.setdefault(self._engine_of[response], []).append(gaps.abs())
         self.logprob_gap = gap = max(torch.cat(gaps).mean().item() for gaps in by_engine.values())
         limit = self._args.max_logprob_gap or (0.005 if self._plan.dtype == torch.float32 else 0.25)
         require(
-            not gap > limit,  # a policy that gives NaN is stopped later, with its own cause
+            not gap > limit,
             f"the sampler's log-probs differ from the trainer's by {gap:.3g} per token, so its weights are probably "
             f"stale. If the gap is only rounding, raise --max-logprob-gap above {limit} and consider --tis-cap 2",
         )
