@@ -158,11 +158,12 @@ class Args(LayoutArgs, LaunchArgs, PromptArgs, RewardArgs, PaperArgs):  # --help
     eval_problems: int | None = None
     """Evaluate on only the first so many problems of each set."""
     save_every: int = 5
-    """Steps between checkpoints, besides one at the end. 0 saves only then."""
+    """Steps between checkpoints, besides those before and after the last step. 0 saves only these two."""
     keep_checkpoints: int = 2
-    """How many of the newest checkpoints stay on disk."""
+    """How many of the newest checkpoints stay on disk. A finished run also keeps the one before its last step."""
     keep_rollouts: Literal["all", "recent", "none"] = "recent"
-    """Which steps' records stay in rollouts/, for replay.py. recent: those after the oldest checkpoint that is kept."""
+    """Which steps' records stay in rollouts/, for replay.py. recent: those after the oldest checkpoint that is kept.
+    With none no step can be checked, so no checkpoint is added for that."""
     keep_best: bool = False
     """Also keep the policy with the best mean evaluation accuracy, as best/ in the run folder."""
     log_all_responses: bool = False

@@ -102,14 +102,17 @@ def test_two_ranks_outlive_their_reader_and_a_hang_up_under_nohup_and_save_on_si
     kill_runs.assert_all_end(children)
 
 
-@pytest.mark.parametrize(("call", "folder"), [(5, "rollouts"), (6, "checkpoints")])  # each step writes one of each
+@pytest.mark.parametrize(
+    ("call", "folder"), [(4, "rollouts/step_2/evaluation"), (6, "rollouts/step_3"), (7, "checkpoints/step_3")]
+)
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, unbroken, call, folder):
     full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
-    with on_call(tensor_files, "save_file", call, full), pytest.raises(SystemExit, match=f"{folder}/step_3: No space"):
+    with on_call(tensor_files, "save_file", call, full), pytest.raises(SystemExit, match=f"{folder}: No space"):
         tiny.train("dapo", tmp_path, f"{FLAGS} --keep-checkpoints 1")
-    assert os.listdir(tmp_path / "checkpoints") == ["step_2"]
+    saved = ["step_1", "step_2"] if "evaluation" in folder else ["step_2"]  # saving after a failure prunes nothing
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == saved
     tiny.train("dapo", tmp_path, f"{FLAGS} --keep-checkpoints 1")
-    assert os.listdir(tmp_path / "checkpoints") == ["step_4"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step_3", "step_4"]
     assert tiny.outcome(tmp_path) == tiny.outcome(unbroken)
 
 

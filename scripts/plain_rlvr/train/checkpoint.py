@@ -3,8 +3,9 @@
 A checkpoint always holds the last finished step. It is written
 
 1. after every --save-every steps, once the step has been evaluated (`save_if_due`);
-2. at the end of the run, after a signal, and when the script calls `run.stop` (`save`);
-3. when the script's loop fails or is left on all ranks (`save_after_failure`).
+2. before the run's last step, so that replay.py can check that step on any machine (`save_if_due`);
+3. at the end of the run, after a signal, and when the script calls `run.stop` (`save`);
+4. when the script's loop fails or is left on all ranks (`save_after_failure`).
 
 From a step's first update until its `run.end_step`, the weights belong to no step, and nothing is written.
 """
@@ -32,6 +33,7 @@ class Checkpointer:
     ) -> None:
         self._folder, self._args, self._ranks, self._models = folder, args, ranks, models
         self._saved_step = saved_step
+        self._is_checkable = args.keep_rollouts != "none"
         self._step = 0
         self._unsaved: dict[str, Any] = {}  # the step's JSON files, until a first try to save them
         self._is_updated = True  # whether an optimizer has stepped since the step finished, or none has finished
@@ -60,7 +62,7 @@ class Checkpointer:
         )
 
     def save_if_due(self) -> None:
-        if self._args.save_every and self._step % self._args.save_every == 0:
+        if self._is_regular(self._step) or (self._is_checkable and self._step == self._args.steps - 1):
             self.save()
 
     def save(self, prune: bool = True) -> bool:
@@ -74,7 +76,7 @@ class Checkpointer:
             # After a gradient that was not finite, the older checkpoints may be the last good ones.
             has_skipped = any(self._metrics.get(f"{name}/skipped_updates") for name in self._models)
             if prune and not has_skipped:
-                self._folder.prune(self._args.keep_checkpoints)
+                self._folder.prune(self._number_to_keep())
         return self._saved_step == self._step
 
     def save_after_failure(self, free_memory: Callable[[], None]) -> None:
@@ -86,6 +88,15 @@ class Checkpointer:
                     say(f"Step {self._step} is saved in {self._args.out}; the same command resumes.")
         except (Exception, SystemExit) as error:  # it must not hide the first failure
             warn(f"step {self._step} could not be saved ({error})")
+
+    def _is_regular(self, step: int) -> bool:
+        return self._args.save_every > 0 and step % self._args.save_every == 0
+
+    def _number_to_keep(self) -> int:
+        """A finished run keeps the checkpoint before its last step, and that takes no regular one's place."""
+        if self._is_checkable and self._step == self._args.steps:
+            return max(2, self._args.keep_checkpoints + (not self._is_regular(self._step - 1)))
+        return self._args.keep_checkpoints
 
     def _holds_the_step(self) -> bool:
         return not self._is_updated and self._updates_from == self._count_updates_from()

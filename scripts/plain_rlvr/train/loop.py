@@ -217,7 +217,7 @@ class Run(Setup):
         is_due = self.task.evaluation and (self._step % self.args.eval_every == 0 or self._step == self.args.steps)
         if is_due and not evaluation.is_among(metrics):  # a resumed step may have its evaluation already
             scores, examples = evaluation.evaluate(sampler, self.task, self.metrics)
-            self.monitor.take_calls()  # the script has not made them, so they are not part of a step's record
+            recorder.write_evaluation(self._folder, self._step, self.monitor.take_calls())
             if self.args.keep_best:
                 self._keep_if_best(scores)
             self._checkpointer.evaluation_finished(scores)

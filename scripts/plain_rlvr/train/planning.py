@@ -43,6 +43,8 @@ def make_plan(args: Args, roles: Roles, longest_prompt: int = 0) -> memory_plan.
         args.max_prompt_tokens = _prompt_limit(args, config)
     is_bf16 = args.compute_dtype == "bfloat16" or (args.compute_dtype == "auto" and gpu_gb)
     saves = math.ceil(args.steps / (args.save_every or args.steps))
+    if args.keep_rollouts != "none" and (args.steps - 1) % (args.save_every or args.steps):
+        saves += 1  # before the last step
     exports = 3 if args.keep_best else 1  # model/, best/, and the next best/ while it is written
     job = memory_plan.job_for(
         args,

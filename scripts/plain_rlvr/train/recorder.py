@@ -6,6 +6,7 @@ docs/replay.md has the format. Recording only reads, so it changes no result.
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -175,10 +176,20 @@ def write(run: RunFolder, step: int, record: dict[str, Any], keep: bool) -> None
     if not run.is_writer:
         return
     if keep:
-        folder = record_path(run.path, step)
-        with run.writing(folder):
-            unfinished = atomic.begin(folder)
-            (unfinished / "launch.json").write_text(str(run.launch_number))
-            tensor_files.save_nested(record, unfinished / "record.json")
-            atomic.commit(folder, step, {})
+        _write_folder(run, record_path(run.path, step), step, record)
     run.append("digests.jsonl", step, [digests(record)])
+
+
+def write_evaluation(run: RunFolder, step: int, calls: list[Call]) -> None:
+    """Add an evaluation's groups to its step's record, if that is kept. A later launch may be the one that does so."""
+    if run.is_writer and record_path(run.path, step).exists():
+        sets = {call["arguments"]: call["groups"] for call in calls if call["name"] == "evaluation_sets"}
+        _write_folder(run, record_path(run.path, step) / "evaluation", step, {"sets": sets})
+
+
+def _write_folder(run: RunFolder, folder: Path, step: int, record: dict[str, Any]) -> None:
+    with run.writing(folder):
+        unfinished = atomic.begin(folder)
+        (unfinished / "launch.json").write_text(str(run.launch_number))
+        tensor_files.save_nested(record, unfinished / "record.json")
+        atomic.commit(folder, step, {})
