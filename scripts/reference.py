@@ -1,57 +1,332 @@
-"""The numerical part of `common`, written a second time as plainly as it can be. It defines what `common` must compute.
+"""All of `common` once more, plain and by itself. It defines what the fast `common` must compute.
 
-One process, fp32, the unmodified transformers model, one response at a time and whole logits. To run a step of any run
-on it, with that run's own script:
+One process, fp32, the unmodified transformers model, one response at a time and whole logits. It has two uses:
 
-    python scripts/replay.py RUN --reference
+1. Saved as common.py beside any of the four scripts, it trains on single turns, and writes metrics.jsonl and model/:
+       python dapo.py --preset demo --data train.jsonl --eval-data test.jsonl --reward reward.py
+2. `replay.py RUN --reference` holds a step of any run to it. Only that use needs prefixes, replies, votes and LoRA.
 
-It borrows the flags and the reading of a model's files, and nothing that computes. Shapes: B responses, N tokens of all
-responses laid end to end, T tokens of one response, V vocabulary.
+Shapes: B responses, N tokens of all responses laid end to end, T tokens of one response, V vocabulary.
 """
 
+import contextlib
+import inspect
+import itertools
+import json
 import math
-import statistics
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+import runpy
+import sys
+from collections import defaultdict, namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean, mode, stdev
+from typing import Any, Literal
 
-import peft
+import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file
+import tyro
 from torch import Tensor, nn
 
-from plain_rlvr.model import model_files
-from plain_rlvr.storage import saved_models
-
-# fmt: off
-__all__ = [
-    "loss_weights", "gae", "whiten", "explained_variance", "deal", "evaluation_metrics",
-    "Batch", "MicroBatch", "micro_batches", "predict", "Model", "load_policy", "load_reference", "load_critic",
-]
-# fmt: on
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+NEEDS_MORE = "needs plain-rlvr's full common.py"
+TYPED = [word.partition("=")[0].replace("_", "-") for word in sys.argv]  # the command line, without `=VALUE`
+say = warn = print
 
 
-# ---- Loss aggregation and advantages ----
+# ---- Settings ----
 
 
-def loss_weights(lengths: Tensor, rows: Tensor, mode: str, max_new_tokens: float) -> Tensor:
+@dataclass(kw_only=True)
+class Args:
+    reward: str = "reward.py"  # A Python file with score(response, answer), and perhaps an INSTRUCTION.
+    out: str = ""  # A new folder, by default runs/SCRIPT-MODEL-seedN.
+    seed: int = 0  # Seeds the order of the problems, every response, and new weights.
+    eval_every: int = 5  # Steps between evaluations, besides the first and the last. 0 turns them off.
+    eval_problems: int | None = None  # Evaluate on only the first so many problems of each set.
+
+    def is_given(self, name: str) -> bool:
+        return flag(name) in TYPED or flag(f"no_{name}") in TYPED
+
+
+def parse_args(schema: Any, presets: dict[str, dict[str, Any]]) -> Any:
+    args, unknown = tyro.cli(schema, return_unknown_args=True)
+    preset = presets.get(getattr(args, "preset", ""), {})
+    unknown += map(flag, sorted(preset.keys() - vars(args) - {"save_every", "plot"}))  # those two change no result
+    require(not unknown, f"{' '.join(unknown)} is misspelt, or {NEEDS_MORE}")
+    require(TYPED.count("--data") < 2 and TYPED.count("--eval-data") < 2, "list several files after one flag")
+    args = tyro.cli(schema, default=schema(**{name: preset[name] for name in preset.keys() & vars(args)}))
+    require_nonnegative(args, "seed eval_every eval_problems")
+    for name in "steps", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "eval_samples":
+        require(getattr(args, name) > 0, f"{flag(name)} must be above 0")
+    if "/" not in args.model and not os.path.isdir(args.model):  # a short name
+        args.model = ("HuggingFaceTB/" if args.model.startswith("SmolLM") else "Qwen/") + args.model
+    responses = args.prompts_per_step * args.group_size
+    divisors = [size for size in range(1, responses + 1) if responses % size == 0]
+    if not args.is_given("minibatch_size"):  # take the divisor that is nearest in ratio
+        args.minibatch_size = min(divisors, key=lambda x: max(x / args.minibatch_size, args.minibatch_size / x))
+    require(args.minibatch_size in divisors, f"--minibatch-size must divide the {responses} responses of a step")
+    return args
+
+
+def launch(main: Callable, args: Any) -> None:
+    require(os.getenv("WORLD_SIZE", "1") == "1" and not getattr(args, "critic_ranks", 0), f"a second rank {NEEDS_MORE}")
+    transformers.logging.disable_progress_bar()
+    main(args)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        sys.exit(f"error: {message}")
+
+
+def require_nonnegative(args: Any, names: str) -> None:
+    for name in names.split():
+        require((getattr(args, name) or 0) >= 0, f"{flag(name)} must be 0 or more")
+
+
+@contextlib.contextmanager
+def trying_to(task: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a user's file or reward may fail in any way
+        sys.exit(f"error: cannot {task} ({type(error).__name__}: {str(error)!r:.300})")
+
+
+# ---- From messages to tokens, and back to text ----
+
+THINKING_TAGS = {"<think>": "<think>", "</think>": "</think>", "[THINK]": "<think>", "[/THINK]": "</think>"}
+
+
+def render(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> str:
+    if tokenizer.chat_template or options.get("chat_template"):
+        return tokenizer.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True} | options)
+    dialogue = "".join(f"{message['role'].capitalize()}: {message['content']}\n\n" for message in messages)
+    return f"{dialogue}Assistant:" if len(messages) > 1 else f"{messages[0]['content']}\n"
+
+
+def encode_prompt(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> list[int]:
+    """The template's text. It begins with one BOS if the template or the tokenizer writes any."""
+    ids = tokenizer.encode(render(tokenizer, messages, **options), add_special_tokens=False)
+    bos = [tokenizer.bos_token_id]
+    return bos + ids if tokenizer.encode("a")[:1] == bos != ids[:1] else ids
+
+
+def stop_tokens(tokenizer: Any, configs: list[Any], **options: Any) -> set[int]:
+    """Every EOS, and the added token with which the template ends the model's turn."""
+    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Goodbye."}]
+    ending = render(tokenizer, messages, add_generation_prompt=False, **options).partition("Goodbye.")[2].lstrip()
+    stops = tokenizer.added_tokens_decoder.keys() & tokenizer.encode(ending, add_special_tokens=False)[:1]
+    return stops.union(*(np.ravel(getattr(x, "eos_token_id", [])).tolist() for x in [tokenizer, *configs])) - {None}
+
+
+def decode_turn(tokenizer: Any, before: list[int], ids: list[int], stops: set[int], start: str = "") -> str:
+    """What the reward reads: no stop token, and no other special token but the tags around the model's thinking."""
+    tags = {index: THINKING_TAGS.get(x.content) for index, x in tokenizer.added_tokens_decoder.items() if x.special}
+    pieces = itertools.groupby(ids[:-1] if ids[-1] in stops else ids, tags.get)
+    text = start + "".join(tag or tokenizer.decode(list(piece), skip_special_tokens=True) for tag, piece in pieces)
+    prompt_opens_thinking = tokenizer.decode(before).rstrip().endswith(("<think>", "[THINK]"))
+    return f"<think>{text}" if prompt_opens_thinking and "think>" not in text else text
+
+
+# ---- Sampling ----
+
+DRAWN, EVALUATED, CHOSEN = 0, 1, 2  # training, evaluation and a script's own problems each have a series of seeds
+Problem = namedtuple("Problem", "prompt prompt_ids answer row")  # the prompt is a list of chat messages
+
+
+def problem_of_draw(problems: int, seed: int, draw: int) -> int:
+    epoch, place = divmod(draw, problems)  # each epoch has every problem once, in a new order
+    return int(np.random.default_rng([seed, epoch]).permutation(problems)[place])
+
+
+def response_seed(seed: int, series: int, draw: int, sample: int) -> int:
+    return int(np.random.SeedSequence([seed, series, draw, sample]).generate_state(1, np.uint64)[0]) >> 1
+
+
+def nucleus(probs: Tensor, top_p: float) -> Tensor:
+    """Of each distribution [T, V], keep only the likeliest tokens that together reach `top_p`."""
+    if top_p >= 1:
+        return probs
+    ordered = probs.sort(descending=True).values
+    return probs * (probs >= ordered.gather(1, (ordered[:, :-1].cumsum(1) < top_p).sum(1, keepdim=True)))
+
+
+def draw_tokens(probs: Tensor, stream: np.random.Generator) -> Tensor:
+    """Draw from each row [T, V]. The largest p / Exp(1) picks one of √V blocks, and then a token in that block."""
+    width = math.isqrt(probs.shape[1] - 1) + 1
+    blocks = nn.functional.pad(probs, (0, width**2 - probs.shape[1])).view(-1, width, width)
+    noise = torch.from_numpy(stream.standard_exponential((len(probs), 2, width))).to(probs.device)
+    block = (blocks.sum(2) / noise[:, 0]).argmax(1)
+    return block * width + (blocks[range(len(probs)), block] / noise[:, 1]).argmax(1)
+
+
+@dataclass
+class Response:
+    prompt_ids: Tensor
+    ids: Tensor  # with the stop token, unless it is truncated
+    sampler_logprobs: Tensor
+    truncated: bool
+    limit: int
+    score: float
+    correct: float
+    status, on_policy, prefix_ids, replies, extracted = "ok", True, torch.zeros(0), (), None
+
+
+class Sampler:
+    awake = contextlib.nullcontext
+
+    def __init__(self, run: "Run") -> None:
+        self.run, self.drawn = run, 0
+        self.args = args = run.args
+        with trying_to(f"load --reward {args.reward}; anything but a Python file {NEEDS_MORE}"):
+            self.reward = runpy.run_path(args.reward)
+        is_plain = "score" in self.reward and not self.reward.keys() & {"Env", "TOOLS", "reply", "STOP"}
+        require(is_plain, f"--reward must have a function score. Env, TOOLS, reply or STOP {NEEDS_MORE}")
+        self.parameters = list(inspect.signature(self.reward["score"]).parameters)
+        with trying_to(f"load the tokenizer of {args.model}"):  # AutoTokenizer alone may depart from tokenizer.json
+            special = transformers.AutoTokenizer.from_pretrained(args.model).special_tokens_map
+            self.tokenizer = transformers.TokenizersBackend.from_pretrained(args.model, **special)
+        self.sets = {Path(path).stem: self.read([path]) for path in args.eval_data if args.eval_every}
+        require(len(self.sets) in (0, len(args.eval_data)), "give the files of --eval-data different names")
+
+        def words(problem: Problem) -> str:
+            return " ".join(" ".join(x["content"] for x in problem.prompt if x["role"] != "system").lower().split())
+
+        held_out = set(map(words, itertools.chain(*self.sets.values())))
+        given = self.read([args.data] if isinstance(args.data, str) else args.data)
+        short = [x for x in given if len(x.prompt_ids) <= args.max_prompt_tokens]
+        self.problems = [problem for problem in short if words(problem) not in held_out]
+        say(f"{len(given)} problems: {len(short)} fit --max-prompt-tokens, {len(self.problems)} are not in --eval-data")
+        require(self.problems, "no training problem is left")
+
+    def read(self, paths: Sequence[str]) -> list[Problem]:
+        """The distinct problems of JSONL files, in their order."""
+        problems: dict[str, Problem] = {}
+        instruction = self.reward.get("INSTRUCTION") or ""
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        for path in paths:
+            with trying_to(f"read {path}; anything but a JSONL file {NEEDS_MORE}"):
+                lines = Path(path).read_text("utf-8-sig").split("\n")
+            for number, line in [(number, line) for number, line in enumerate(lines, 1) if line.strip()]:
+                with trying_to(f"read `prompt` and `answer` in line {number} of {path}, as prepare.py writes them"):
+                    row = json.loads(line)
+                    prompt = row["prompt"]
+                    if isinstance(prompt, str):  # a bare question is followed by the reward's instruction
+                        ending = "" if prompt.strip().endswith(instruction) else f"\n\n{instruction}"
+                        prompt = [{"role": "user", "content": prompt.strip() + ending}]
+                    answer = str(row["answer"]) if isinstance(row["answer"], int | float) else row["answer"]
+                    self.reward.get("check_answer", str)(answer)
+                    problem = Problem(prompt, encode_prompt(self.tokenizer, prompt), answer, row)
+                    is_plain = row["prompt"] and answer and prompt[-1]["role"] == "user" and not row.get("tools")
+                require(is_plain, f"line {number} of {path} is not one question and its answer, and {NEEDS_MORE}")
+                require(not any(x in str(prompt) for x in special), f"a special token in {path}:{number} {NEEDS_MORE}")
+                problems.setdefault(repr([prompt, answer, "row" in self.parameters and row]), problem)
+        require(problems, f"there is no problem in {' '.join(paths)}")
+        return list(problems.values())
+
+    @property
+    def stops(self) -> set[int]:
+        lm = self.run.models["policy"].lm
+        return stop_tokens(self.tokenizer, [lm.config, lm.config.get_text_config(), lm.generation_config])
+
+    def rollout(self, count: int) -> list[list[Response]]:
+        groups = []
+        for draw in range(self.drawn, self.drawn + count):
+            problem = self.problems[problem_of_draw(len(self.problems), self.args.seed, draw)]
+            groups.append([self.respond(problem, DRAWN, draw, sample) for sample in range(self.args.group_size)])
+        self.drawn += count
+        for response in itertools.chain(*groups):
+            self.run.log("train/accuracy", response.correct == 1)
+            self.run.log("train/response_length", len(response.ids))
+            self.run.log("train/truncated", response.truncated)
+        return groups
+
+    def evaluation_sets(self) -> Iterator[tuple[str, list[list[Response]]]]:
+        for name, problems in self.sets.items():
+            asked, samples = enumerate(problems[: self.args.eval_problems or None]), range(self.args.eval_samples)
+            yield name, [[self.respond(problem, EVALUATED, draw, n) for n in samples] for draw, problem in asked]
+
+    @torch.no_grad()
+    def respond(self, problem: Problem, series: int, draw: int, sample: int) -> Response:
+        """Sample until a stop token or the limit, and score the text. Only evaluation has a top-p."""
+        lm, prompt, stops = self.run.models["policy"].lm, problem.prompt_ids, self.stops
+        stream = np.random.default_rng(response_seed(self.args.seed, series, draw, sample))
+        limit, context = self.args.max_new_tokens, getattr(lm.config, "max_position_embeddings", math.inf)
+        require(len(prompt) + limit <= context, f"a prompt and --max-new-tokens exceed the context of {context} tokens")
+        ids: list[int] = []
+        logprobs, cache = [], None
+        while len(ids) < limit and stops.isdisjoint(ids[-1:]):
+            unread = torch.tensor([prompt + ids if cache is None else ids[-1:]], device=DEVICE)
+            output = lm(unread, past_key_values=cache, use_cache=True)
+            cache = output.get("past_key_values")
+            everything = (output.logits[:, -1] / self.args.temperature).log_softmax(-1)  # [1, V]
+            probs = nucleus(everything.exp(), self.args.eval_top_p if series == EVALUATED else 1)
+            ids.append(int(draw_tokens(probs, stream)))
+            logprobs.append(float(everything[0, ids[-1]]))
+        require(math.isfinite(sum(logprobs)), "the model's outputs are not finite; lower the learning rate")
+        scores, truncated = self.score(problem, decode_turn(self.tokenizer, prompt, ids, stops)), ids[-1] not in stops
+        return Response(torch.tensor(prompt), torch.tensor(ids), torch.tensor(logprobs), truncated, limit, *scores)
+
+    def score(self, problem: Problem, text: str) -> tuple[float, float]:
+        """A text's score, and how correct it is, from 0 to 1. They differ only if the reward returns both."""
+        messages = [*problem.prompt, {"role": "assistant", "content": text}]
+        offered = {"row": problem.row, "prompt": problem.prompt[-1]["content"], "messages": messages}
+        with trying_to(f"score the response {text!r:.200}"):
+            wanted = {name: offered[name] for name in self.parameters[2:] if name in offered}
+            result = self.reward["score"](text, problem.answer, **wanted)
+            result = result if isinstance(result, Mapping) else {"score": result}
+            score, correct = float(result["score"]), float(result.get("correct", result["score"]))
+        require(math.isfinite(score) and 0 <= correct <= 1, f"--reward gave {result}, which is not from 0 to 1")
+        return score, correct
+
+
+def evaluation_metrics(groups: list[list[Any]]) -> dict[str, float]:
+    responses, k = [response for group in groups for response in group], len(groups[0])
+    rights = [sum(response.correct == 1 for response in group) for group in groups]
+    metrics = {
+        f"avg@{k}": fmean(rights) / k,
+        "stderr": stdev(rights) / k / math.sqrt(len(groups)) if len(groups) > 1 else math.nan,
+        "score": fmean(response.score for response in responses),
+        "finished": fmean(not response.truncated for response in responses),
+        "response_length": fmean(len(response.ids) for response in responses),
+        "problems": len(groups),
+    }
+    for size in [size for size in range(1, k + 1) if size.bit_count() == 1 or size == k]:
+        all_wrong = [math.prod(max(0, 1 - right / (k - drawn)) for drawn in range(size)) for right in rights]
+        metrics[f"pass@{size}"] = 1 - fmean(all_wrong)
+    if failed := fmean(response.status in ("error", "timeout") for response in responses):
+        metrics |= {"failed": failed, "upper_bound": fmean(rights) / k + failed}
+    if any(response.extracted is not None or response.status == "no_answer" for response in responses):
+        ballots = [[x for x in group if x.vote is not None] for group in groups]  # of equals, `mode` takes the first
+        winners = [next(x for x in voters if x.vote == mode(y.vote for y in voters)) for voters in ballots if voters]
+        metrics[f"maj@{k}"] = sum(winner.correct == 1 for winner in winners) / len(groups)
+    return metrics
+
+
+# ---- Loss weights, advantages and batches ----
+
+LossAgg = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+
+
+def loss_weights(lengths: Tensor, rows: Tensor, mode: LossAgg, max_new_tokens: float) -> Tensor:
     """The loss over `rows` is the sum, over each response i among them, of weights[i] times its tokens' losses."""
-    counts = [int(lengths[row]) for row in rows]
-    tokens, responses = sum(counts), sum(count > 0 for count in counts)
+    counts = {row: int(lengths[row]) for row in rows.tolist() if lengths[row] > 0}
     weights = torch.zeros(len(lengths), dtype=torch.float64)
-    for row, count in zip(rows, counts, strict=True):
-        if count > 0:
-            denominators = {
-                "token-mean": tokens,
-                "seq-mean-token-mean": responses * count,
-                "seq-mean-token-sum": responses,
-                "seq-mean-token-sum-norm": len(rows) * max_new_tokens,
-            }
-            weights[row] = 1 / denominators[mode]
+    for row, count in counts.items():
+        denominators = {
+            "token-mean": sum(counts.values()),
+            "seq-mean-token-mean": len(counts) * count,
+            "seq-mean-token-sum": len(counts),
+            "seq-mean-token-sum-norm": len(rows) * max_new_tokens,
+        }
+        weights[row] = 1 / denominators[mode]
     return weights
 
 
@@ -70,10 +345,8 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
 
 
 def whiten(x: Tensor) -> Tensor:
-    if len(x) < 2:
-        return torch.zeros_like(x)
     centred = x - x.sum() / len(x)
-    return centred / (centred.square().sum() / (len(x) - 1) + 1e-8).sqrt()
+    return centred / (centred.square().sum() / max(1, len(x) - 1) + 1e-8).sqrt()
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
@@ -105,40 +378,6 @@ def deal(sizes: Sequence[int], parts: int) -> list[list[int]]:
     return [[item for item in items if owner[item] == part] for part in range(parts)]
 
 
-def evaluation_metrics(groups: list[list[Any]]) -> dict[str, float]:
-    responses, k = [response for group in groups for response in group], len(groups[0])
-    accuracies = [sum(response.correct == 1 for response in group) / k for group in groups]
-    metrics = {
-        f"avg@{k}": statistics.fmean(accuracies),
-        "stderr": statistics.stdev(accuracies) / math.sqrt(len(groups)) if len(groups) > 1 else math.nan,
-        f"pass@{k}": statistics.fmean(accuracy > 0 for accuracy in accuracies),
-        "score": statistics.fmean(response.score for response in responses),
-        "finished": statistics.fmean(not response.truncated for response in responses),
-        "response_length": statistics.fmean(len(response.ids) for response in responses),
-        "problems": len(groups),
-    }
-    all_wrong = [1.0] * len(groups)  # for each problem, the chance that every response drawn so far is wrong
-    for drawn in range(1, k):
-        for problem, group in enumerate(groups):
-            wrong_left = sum(response.correct != 1 for response in group) - (drawn - 1)
-            all_wrong[problem] *= wrong_left / (k - (drawn - 1))
-        if drawn.bit_count() == 1:  # a power of two
-            metrics[f"pass@{drawn}"] = 1 - statistics.fmean(all_wrong)
-    if failed := statistics.fmean(response.result.status in ("error", "timeout") for response in responses):
-        metrics |= {"failed": failed, "upper_bound": statistics.fmean(accuracies) + failed}
-    if any(response.result.extracted is not None or response.result.status == "no_answer" for response in responses):
-        winners = []
-        for group in groups:
-            votes = Counter(x.vote for x in group if x.vote is not None)
-            for answer, _ in votes.most_common(1):  # of equals, the one that was sampled first
-                winners.append(next(x for x in group if x.vote == answer))
-        metrics[f"maj@{k}"] = sum(winner.correct == 1 for winner in winners) / len(groups)
-    return metrics
-
-
-# ---- Batches ----
-
-
 class Batch:
     def __init__(self, groups: list[list[Any]]) -> None:
         self.responses = responses = [response for group in groups for response in group]
@@ -166,15 +405,13 @@ def turns_of(response: Any) -> list[tuple[int, float]]:
     """Each turn's number of tokens, and its reward: what an `Env` gave, and for the last one the rest of the score."""
     turns, start, rest = [], 0, float(response.score)
     for number, reply in enumerate(response.replies):
-        given = response.earned[number] if response.earned and response.result.status in ("ok", "no_answer") else None
+        given = response.earned[number] if response.earned and response.status in ("ok", "no_answer") else None
         turns.append((reply.after - start, given["score"] if given else 0.0))
         start, rest = reply.after, rest - turns[-1][1]
     return [*turns, (len(response.ids) - start, rest)]
 
 
-class MicroBatch:
-    """One response."""
-
+class MicroBatch:  # one response
     def __init__(self, batch: Batch, row: int) -> None:
         self.row, self.response, self.lengths = row, batch.responses[row], batch.lengths[row : row + 1]
         self.places = int(batch.lengths[:row].sum()) + torch.arange(len(self.response.ids))  # [T], among the N
@@ -212,21 +449,18 @@ class Model(nn.Module):
 
     here = True
 
-    def __init__(self, run: Any, name: str, source: str, make_optimizer: Callable | None, moves: bool = False) -> None:
+    def __init__(self, run: Any, name: str, source: str, make_optimizer: Callable | None) -> None:
         super().__init__()
-        self.run, self.name, self.trains, self.moves = run, name, make_optimizer is not None, moves
-        files = model_files.locate(run.pinned.get(source, source), "critic" if name == "critic" else "policy")
-        lm = model_files.map_weights(files)  # from_pretrained, in the dtype of the files
+        self.run, self.name, lm = run, name, self.read(source, name)
         self.lm = lm.base_model if name == "critic" else lm
         torch.manual_seed(run.args.seed)  # for the new head, and then the adapters
-        if name == "critic":
-            trained_head = getattr(lm, "score", None) or getattr(lm, "classifier", None)
-            self.value_head = trained_head or new_head(lm.config.hidden_size)
-        read_trained = saved_models.updater(files.updates, lm)  # if `source` is a checkpoint of another run
-        for key, tensor in [*self.named_parameters(), *self.named_buffers()]:
-            tensor.data = read_trained(key, tensor.data).clone()
-        self.requires_grad_(self.trains)
-        if self.trains and run.args.lora_rank:
+        self.value_head: Any = getattr(lm, "score", None) or getattr(lm, "classifier", None)  # a reward model has one
+        if name == "critic" and not self.value_head:
+            self.value_head = nn.Linear(lm.config.hidden_size, 1)
+            nn.init.normal_(self.value_head.weight, std=0.01 / math.sqrt(lm.config.hidden_size))
+            nn.init.zeros_(self.value_head.bias)
+        self.requires_grad_(make_optimizer is not None)
+        if make_optimizer and vars(run.args).get("lora_rank"):
             add_adapters(self.lm, run.args.lora_rank)
         self.to(DEVICE, torch.float32).eval()  # no dropout
         if make_optimizer:
@@ -234,6 +468,16 @@ class Model(nn.Module):
             self.first_rates = [group["lr"] for group in self.optimizer.param_groups]
             self.zero_grad()
         run.models[name] = self
+
+    def read(self, source: str, role: str) -> Any:
+        with trying_to(f"load the model {source}"):
+            config = transformers.AutoConfig.from_pretrained(source)
+            has_head = role == "critic" and "Classification" in str(config.architectures) and config.num_labels == 1
+            loader = getattr(transformers, config.architectures[0] if has_head else "AutoModelForCausalLM")
+            attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None  # sdpa ignores that cap
+            lm, keys = loader.from_pretrained(source, attn_implementation=attention, output_loading_info=True)
+        require(not (keys["missing_keys"] or keys["unexpected_keys"]), f"{source} has other weights than its config")
+        return lm
 
     def forward(self, response: Any) -> Tensor:
         """The logits or hidden states at the position before each sampled token, from the whole dialogue."""
@@ -256,15 +500,13 @@ class Model(nn.Module):
         loss.backward()
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
-        self.run.recorder.before_clipping(self)
         norm = nn.utils.clip_grad_norm_(self.parameters(), max_norm or math.inf)
         self.run.log(f"{self.name}/grad_norm", norm)
         return norm
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        """An update on no response has the gradient 0, so AdamW's momentum still moves the weights."""
         for weight in filter(lambda weight: weight.requires_grad, self.parameters()):
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = torch.zeros_like(weight)  # so that momentum also moves the weights in an update on nothing
 
     def set_lr(self, lr: float) -> None:
         unit = next(filter(None, self.first_rates), None)
@@ -276,24 +518,14 @@ class Model(nn.Module):
         for name, weight in self.lm.named_parameters():
             owner, _, attribute = name.rpartition(".")
             layer = other.lm.get_submodule(owner)
-            target = getattr(layer, attribute)
-            if attribute == "weight" and isinstance(layer, peft.tuners.lora.LoraLayer):
-                target = target + layer.get_delta_weight("default")
-            weight += rate * (target - weight)
-
-    def changing_weights(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad or self.moves}
-
-
-def new_head(hidden_size: int) -> nn.Linear:
-    head = nn.Linear(hidden_size, 1)
-    nn.init.normal_(head.weight, std=0.01 / math.sqrt(hidden_size))
-    nn.init.zeros_(head.bias)
-    return head
+            has_adapter = attribute == "weight" and hasattr(layer, "lora_A")
+            weight.lerp_(getattr(layer, attribute) + (layer.get_delta_weight("default") if has_adapter else 0), rate)
 
 
 def add_adapters(lm: Any, rank: int) -> None:
     """LoRA with alpha = rank, on every linear layer but the output head. A mixture of experts keeps its MLPs frozen."""
+    import peft
+
     layers = {name: x for name, x in lm.named_modules() if isinstance(x, nn.Linear | transformers.Conv1D)}
     has_experts = any("expert" in name and weight.dim() == 3 for name, weight in lm.named_parameters())
     frozen = ("gate_proj", "up_proj", "down_proj") if has_experts else ()
@@ -303,29 +535,66 @@ def add_adapters(lm: Any, rank: int) -> None:
     peft.inject_adapter_in_model(config, lm)
 
 
-def load_policy(setup: Any, make_optimizer: Callable | None) -> Model:
-    return Model(setup, "policy", setup.args.model, make_optimizer)
+def load_policy(run: Any, make_optimizer: Callable | None) -> Model:
+    return Model(run, "policy", run.args.model, make_optimizer)
 
 
-def load_reference(setup: Any, source: str | None = None) -> Model:
-    """`source`, or the one model that was named to `Run`, or the policy as it began."""
-    source = source or (setup.references[0] if len(setup.references) == 1 else setup.args.model)
-    earlier = sum(name.endswith("reference") for name in setup.models)
-    name = f"{earlier + 1}-reference" if earlier else "reference"
-    return Model(setup, name, source, None, moves=setup.moving_reference and source == setup.args.model)
+def load_reference(run: Any, source: str | None = None) -> Model:
+    return Model(run, "reference", source or run.args.model, None)
 
 
-def load_critic(setup: Any, source: str, make_optimizer: Callable) -> Model:
-    return Model(setup, "critic", source, make_optimizer)
+def load_critic(run: Any, source: str, make_optimizer: Callable) -> Model:
+    return Model(run, "critic", source, make_optimizer)
 
 
-def load_checkpoint(models: Iterable[Model], folder: Path) -> None:
-    """A model's files hold each weight that changes as NAME, and that weight's optimizer state as NAME:KEY."""
-    for model in models:
-        saved = {key: x for file in folder.glob(f"{model.name}*.safetensors") for key, x in load_file(file).items()}
-        for name, weight in model.changing_weights().items():
-            weight.detach().copy_(saved[name])
-            if state := {key.partition(":")[2]: x.clone() for key, x in saved.items() if key.startswith(f"{name}:")}:
-                model.optimizer.state[weight] = state
-        if model.trains:
-            model.optimizer.load_state_dict(model.optimizer.state_dict())  # moves the state to the weights' device
+# ---- The run ----
+
+
+class Run:
+    stop = sys.exit
+
+    def __init__(self, args: Any, **_: Any) -> None:
+        self.args, self.step = args, 0
+        self.state: dict[str, Any] = {}
+        self.models: dict[str, Model] = {}
+        self.logged: dict[str, list[float]] = defaultdict(list)
+        self.out = Path(args.out or f"runs/{Path(sys.argv[0]).stem}-{Path(args.model).name}-seed{args.seed}")
+        require(not any(self.out.glob("*")), f"{self.out} is not empty; choose another --out. Resuming {NEEDS_MORE}")
+        with trying_to(f"make --out {self.out}"):
+            self.out.mkdir(parents=True, exist_ok=True)
+
+    def steps(self, sampler: Sampler) -> Iterator[int]:
+        if sampler.sets:
+            self.end_step(sampler, None)
+        for step in range(1, self.args.steps + 1):
+            self.step = step
+            yield step
+
+    def end_step(self, sampler: Sampler, batch: Batch | None) -> None:
+        """Save the policy, evaluate it if that is due, and log the step."""
+        lm = self.models["policy"].lm
+        lm.generation_config = transformers.GenerationConfig(eos_token_id=list(sampler.stops), do_sample=True, top_k=0)
+        lm.save_pretrained(self.out / "model")
+        sampler.tokenizer.save_pretrained(self.out / "model")
+        metrics = {"step": self.step} | {name: self.mean(name) for name in self.logged}
+        self.logged.clear()
+        if sampler.sets and (self.step % self.args.eval_every == 0 or self.step == self.args.steps):
+            for name, groups in sampler.evaluation_sets():
+                metrics |= {f"eval/{name}/{key}": value for key, value in evaluation_metrics(groups).items()}
+        with (self.out / "metrics.jsonl").open("a") as file:
+            print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}), file=file)
+        shown = [f"{name} {x:.3g}" for name, x in metrics.items() if name.startswith("train/") or "/avg@" in name]
+        say(f"step {self.step}", *shown, sep=" | ", flush=True)
+
+    def log(self, name: str, value: float | Tensor, where: Tensor | None = None) -> None:
+        numbers = torch.as_tensor(value, dtype=torch.float64)
+        self.logged[name] += (numbers if where is None else numbers[where]).flatten().tolist()
+
+    def count(self, name: str, amount: float) -> None:
+        self.logged[name] = [sum(self.logged[name]) + amount]
+
+    def mean(self, name: str) -> float:
+        return fmean(self.logged.get(name) or [math.nan])
+
+    def annotate(self, name: str, values: Tensor, micro: MicroBatch | None = None) -> None:
+        """Only the full common.py keeps a record of each step."""

@@ -1,13 +1,14 @@
 """Train one step of a run again on its recorded rollouts, and say whether the result agrees. See docs/replay.md.
 
-    python scripts/replay.py RUN [--step N] [--reference]
+    python scripts/replay.py RUN [--step N] [--reference [--no-rescore]]
 
-It executes the run's own script, so use it only on runs whose code you trust. It never changes RUN. The exit status is
-0 only if the step agrees.
+It executes the run's own script and reward, so use it only on runs whose code you trust. It never changes RUN. The exit
+status is 0 only if the step agrees.
 """
 
 import argparse
 import contextlib
+import gc
 import os
 import runpy
 import sys
@@ -21,26 +22,28 @@ from unittest import mock
 
 import torch
 
-from plain_rlvr import COMMANDS, settings, source_code, use_own_scripts
-from plain_rlvr.console import require, say, user_error, warn
+from plain_rlvr import settings, source_code, use_own_scripts
+from plain_rlvr.console import is_first_rank, require, say, user_error, warn
 from plain_rlvr.distributed import devices, launch, machine
-from plain_rlvr.replay.replayable import RecordedRun
+from plain_rlvr.replay import plain, verdict
+from plain_rlvr.replay.replayable import RecordedRun, Span
 from plain_rlvr.replay.stand_ins import Finished, RecordedSampler, Replay, ReplayRun
-from plain_rlvr.storage import run_config, run_folder
+from plain_rlvr.replay.verdict import Verdict
+from plain_rlvr.storage import run_config, run_folder, tensor_files
 
 use_own_scripts()
 import common
 
 _BORROWED = "Args require require_nonnegative say warn LossAgg Problem Response Setup"
+_IN_FP32 = "in_fp32.json"
+_THIS_FILE = os.path.abspath(__file__)
 
 
 def _stand_in(replay: Replay) -> ModuleType:
     """Make what the script gets for `import common`. On the reference, it holds none of `common`'s numerical part."""
+    names = {name: getattr(common, name) for name in common.__all__}
     if replay.reference:
-        names = {name: getattr(common, name) for name in _BORROWED.split()}
-        names |= {name: getattr(replay.reference, name) for name in replay.reference.__all__}
-    else:
-        names = {name: getattr(common, name) for name in common.__all__}
+        names |= {name: getattr(replay.reference, name) for name in set(names) - set(_BORROWED.split())}
     names["Run"] = type("Run", (ReplayRun,), {"replay": replay})
     names["Sampler"] = RecordedSampler
     names["launch"] = lambda main, args: main(args)
@@ -51,7 +54,7 @@ def _stand_in(replay: Replay) -> ModuleType:
 
 
 def _run_script(replay: Replay) -> None:
-    """Run the script of the launch that made the step, with that launch's flags, folder and threads."""
+    """Run the script of the launch that made the step, with that launch's flags and threads."""
     run, config = replay.recorded.path, replay.span.launches[-1]
     source = run / "source_history" / config["source_version"]
     script = source / config["script"]
@@ -59,12 +62,8 @@ def _run_script(replay: Replay) -> None:
     if source_code.digest(script.read_bytes()) != config["source"][config["script"]]:
         warn(f"{script} has been edited since it ran")
     torch.set_num_threads(config["threads"])
-    argv = [str(script), *run_config.flags_to_repeat(config)]
-    folder = run_config.find_path(run, config["cwd"])
-    with (
-        contextlib.chdir(folder if os.path.isdir(folder) else "."),
-        mock.patch.multiple(sys, argv=argv, path=[str(source), *sys.path], dont_write_bytecode=True),
-    ):
+    argv = [str(script), *run_config.flags_to_repeat(run, config)]
+    with mock.patch.multiple(sys, argv=argv, path=[str(source), *sys.path], dont_write_bytecode=True):
         modules, sys.modules["common"] = set(sys.modules), _stand_in(replay)
         try:
             runpy.run_path(str(script), run_name="__main__")
@@ -104,54 +103,91 @@ def _replay(replay: Replay) -> None:
     """Replay with the run's machinery, and say whether the step agrees. Each of its ranks calls this."""
     _run_script(replay)
     step, unequal = replay.span.last, replay.unequal_steps
-    if replay.saves:
+    if replay.layout:
+        if is_first_rank():
+            tensor_files.save_nested(replay.found_step | {"calls": None}, replay.scratch / _IN_FP32)
+    elif replay.saves:
         if unequal:
             obstacle = f"the weights after step {unequal[0]} do not repeat bit for bit here"
             replay.recorded.refuse(step + 1, f"{obstacle}, and --reference needs them", from_checkpoints=True)
-    elif not unequal and not any(finding.fails for finding in replay.findings):
-        say(f"Step {step} agrees bit for bit: the weights' digest is {replay.recorded.digests[step]['weights']}.")
-    elif reason := _why_bits_may_differ(replay.span.launches):
-        _report(replay, f"within rounding, which is all that can be asked since {reason}")
     else:
-        say("\n".join(map(str, replay.findings)))
-        cause = f"the weights' digest differs after step {unequal[0]}" if unequal else "see above"
-        raise user_error(f"step {step} disagrees, though it should repeat bit for bit here: {cause}")
+        found = Verdict(step, replay.start_findings)
+        found.add(verdict.compare_update(replay, replay.recorded_step, _dtype(replay.span)))
+        if not unequal and not any(finding.fails for finding in found.findings):
+            say(f"Step {step} agrees bit for bit: the weights' digest is {replay.recorded.digests[step]['weights']}.")
+        elif reason := _why_bits_may_differ(replay.span.launches):
+            found.conclude(f"within rounding, which is all that can be asked since {reason}")
+        else:
+            found.show()
+            cause = f"the weights' digest differs after step {unequal[0]}" if unequal else "see above"
+            raise user_error(f"step {step} disagrees, though it should repeat bit for bit here: {cause}")
 
 
 def _replay_on_ranks(replay: Replay) -> None:
-    ranks, gpus = replay.span.launches[-1]["ranks"], devices.gpu_count()
+    ranks, gpus = replay.layout.get("nproc", replay.span.launches[-1]["ranks"]), devices.gpu_count()
     if ranks == int(os.getenv("WORLD_SIZE", 1)):
         return _replay(replay)
     require("WORLD_SIZE" not in os.environ, f"the step was made by {ranks} ranks; start as many")
     require(not gpus or ranks <= gpus, f"the step was made by {ranks} ranks, and {gpus} GPUs are visible")
-    words = [__file__, str(replay.recorded.path), "--step", str(replay.span.last)]
-    if replay.saves:
-        words += ["--save-to", str(replay.scratch)]
+    words = [_THIS_FILE, str(replay.recorded.path), "--step", str(replay.span.last)]
+    if replay.saves or replay.layout:
+        words += ["--scratch", str(replay.scratch), "--part", "save" if replay.saves else "fp32"]
     if status := launch.run(ranks, words):
         raise SystemExit(status)
 
 
-def _check_against_reference(replay: Replay) -> None:
-    reference = ModuleType("reference")  # by its path, since a user may have a module of that name
-    vars(reference).update(runpy.run_path(str(COMMANDS / "reference.py")))
+def _dtype(span: Span) -> str:
+    return span.launches[-1]["layout"]["compute_dtype"]
+
+
+def _last_step(span: Span, scratch: Path) -> Span:
+    """Cut a span to its last step. If no checkpoint of the run's lies just before that, `scratch` must hold one."""
+    before = span.last - 1
+    saved = span.checkpoint if span.start == before else run_folder.checkpoint_path(scratch, before)
+    return replace(span, start=before, checkpoint=saved)
+
+
+def _in_fp32(recorded: RecordedRun, span: Span, scratch: Path) -> Replay:
+    """Plan the last step on the run's machinery in fp32: on the run's ranks if they can be had here, or else on one."""
+    config = span.launches[-1]
+    layout = {"compute_dtype": "float32", "micro_batch_tokens": config["settings"]["micro_batch_tokens"]}
+    if config["ranks"] > devices.gpu_count() and (devices.gpu_count() or config["machine"]["gpu"]):
+        layout |= {"nproc": 1, "parallel": "ddp"}
+    return Replay(recorded, _last_step(span, scratch), scratch, layout=layout)
+
+
+def _check_against_reference(recorded: RecordedRun, span: Span, scratch: Path, rescores: bool) -> None:
     require(int(os.getenv("WORLD_SIZE", 1)) == 1, "--reference runs in one process; start it without torchrun")
-    span, before = replay.span, replay.span.last - 1
-    if span.start < before:
-        _replay_on_ranks(Replay(replay.recorded, replace(span, last=before), replay.scratch, saves=True))
-        span = replace(span, start=before, checkpoint=run_folder.checkpoint_path(replay.scratch, before))
-    replay = Replay(replay.recorded, span, replay.scratch, reference)
+    if span.start < span.last - 1:
+        _replay_on_ranks(earlier := Replay(recorded, replace(span, last=span.last - 1), scratch, saves=True))
+        _free_models(earlier)
+    is_bf16 = _dtype(span) == "bfloat16"
+    replay = Replay(recorded, _last_step(span, scratch), scratch, plain.load(is_bf16), checks_rollouts=True)
     _run_script(replay)
-    _report(replay, "with the plain reference, within rounding")
+    found = Verdict(span.last, replay.start_findings)
+    verdict.add_rollouts(found, replay, replay.run.check, rescores)
+    found.add(verdict.compare_update(replay, replay.recorded_step, _dtype(span)))
+    verdict.add_evaluation(found, replay, rescores)
+    if is_bf16:
+        _free_models(replay)
+        _add_step_in_fp32(found, recorded, span, scratch)
+    found.conclude("with the plain reference, within rounding")
 
 
-def _report(replay: Replay, how: str) -> None:
-    say("\n".join(map(str, replay.findings)))
-    failed = [finding.stage for finding in replay.findings if finding.fails]
-    if failed:
-        raise user_error(f"step {replay.span.last} disagrees, first in: {failed[0]}")
-    unjudged = sum(finding.limit is None for finding in replay.findings)
-    caveat = f" {unjudged} of its stages could not be judged." if unjudged else ""
-    say(f"Step {replay.span.last} agrees {how}.{caveat}")
+def _add_step_in_fp32(found: Verdict, recorded: RecordedRun, span: Span, scratch: Path) -> None:
+    """Train the step in fp32 on the machinery and on the reference. That shows what rounding hides in the record."""
+    _replay_on_ranks(fast := _in_fp32(recorded, span, scratch))
+    _free_models(fast)
+    _run_script(exact := Replay(recorded, fast.span, scratch, plain.load()))
+    found.add(verdict.compare_update(exact, tensor_files.load_nested(scratch / _IN_FP32), "float32"), "in fp32, ")
+    if "nproc" in fast.layout and span.launches[-1]["ranks"] > 1:
+        found.unchecked["several ranks in fp32"] = "this machine has too few GPUs"
+
+
+def _free_models(replay: Replay) -> None:
+    replay.run = None
+    gc.collect()
+    devices.release_cached_memory()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -159,16 +195,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("run", type=Path, help="a run folder")
     parser.add_argument("--step", type=int, help="by default the last")
     parser.add_argument("--reference", action="store_true", help="run the script on reference.py in place of common")
-    parser.add_argument("--save-to", type=Path, help=argparse.SUPPRESS)  # how ranks hand a state to --reference
+    parser.add_argument("--no-rescore", action="store_true", help="do not call the reward again, as for a paid judge")
+    parser.add_argument("--part", choices=["save", "fp32"], help=argparse.SUPPRESS)  # what ranks do for --reference
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)  # and where they leave it
     args = parser.parse_args(argv)
-    with launch.as_rank(), tempfile.TemporaryDirectory() as scratch:
-        recorded = RecordedRun(args.run)
-        span = recorded.span(max(recorded.digests) if args.step is None else args.step)
-        replay = Replay(recorded, span, args.save_to or Path(scratch), saves=bool(args.save_to))
-        if args.reference:
-            _check_against_reference(replay)
-        else:
-            _replay_on_ranks(replay)
+    with launch.as_rank(), tempfile.TemporaryDirectory() as temporary:
+        recorded, scratch = RecordedRun(args.run), args.scratch or Path(temporary)
+        with recorded.explaining_pruning():
+            span = recorded.span(max(recorded.digests) if args.step is None else args.step)
+            folder = run_config.find_path(recorded.path, span.launches[-1]["cwd"])
+            with contextlib.chdir(folder if os.path.isdir(folder) else "."):
+                if args.reference:
+                    _check_against_reference(recorded, span, scratch, rescores=not args.no_rescore)
+                elif args.part == "fp32":
+                    _replay_on_ranks(_in_fp32(recorded, span, scratch))
+                else:
+                    _replay_on_ranks(Replay(recorded, span, scratch, saves=args.part == "save"))
 
 
 if __name__ == "__main__":

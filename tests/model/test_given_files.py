@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import common
-import reference
 import tiny
 from plain_rlvr.model import model_files
+from plain_rlvr.replay import plain
 from plain_rlvr.rollout.vllm_engine import VllmEngine
 
 pytestmark = pytest.mark.usefixtures("in_files")
@@ -84,7 +84,7 @@ def add_weights(folder, *names):
     return folder
 
 
-@pytest.mark.parametrize("base", [common, reference])
+@pytest.mark.parametrize("base", [common, plain.load()])
 @pytest.mark.parametrize(
     ("kind", "settings"), [("qwen2", {}), ("gpt2", {}), ("llama", {"token_classification_bias": False})]
 )

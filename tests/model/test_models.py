@@ -83,7 +83,7 @@ def test_a_scale_that_the_config_does_not_show_is_found_by_the_comparison(tmp_pa
 def test_the_sampler_and_the_reference_apply_the_attentions_soft_cap(tmp_path):
     setup, capped = load(tmp_path, "attention cap", initializer_range=0.5)
     uncapped = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", attn_logit_softcapping=None)
-    plain = reference.Model(setup, "policy", setup.args.model, None).lm.cpu()
+    plain = reference.load_policy(setup, None).lm.cpu()
     with tiny.recording() as record:
         tiny.train("grpo", tmp_path / "run", f"--model {setup.args.model} --steps 1 --prompts-per-step 1")
     response = max(record["batches"][0].responses, key=lambda x: len(x.ids))

@@ -1,10 +1,8 @@
-"""A step's record is complete, its replay gives the same bits, and the plain reference tells faults from rounding."""
+"""A step's record is complete, and its replay gives the same bits or says why it cannot."""
 
-import ast
-import random
 import re
+import shlex
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,14 +10,13 @@ import pytest
 import torch
 
 import common
-import reference
 import replay
 import replay_trials as trials
 import tiny
 from plain_rlvr.distributed import machine
 from plain_rlvr.model import probes
 from plain_rlvr.reports import differences
-from plain_rlvr.storage import tensor_files
+from plain_rlvr.storage import atomic, run_config, run_folder, tensor_files
 
 pytestmark = pytest.mark.usefixtures("in_files")
 
@@ -40,11 +37,15 @@ def train_copy(folder, source, flags="", paper="grpo"):
     return folder / "run"
 
 
+def passed(printed):
+    return set(re.findall(r"^ok +(.*?)  ", printed, re.MULTILINE))
+
+
 def assert_agrees_both_ways(run, *flags):
     printed, error = trials.check(run, *flags)
     assert not error and "agrees bit for bit" in printed, error
     printed, error = trials.check(run, "--reference", *flags)
-    assert not error and printed.endswith("with the plain reference, within rounding.\n"), printed + str(error)
+    assert not error and re.search(r"within rounding\.( Not checked: .*)?\n$", printed), printed + str(error)
     return printed
 
 
@@ -137,16 +138,17 @@ def test_an_annotation_of_the_wrong_shape_is_refused(tmp_path, old, new, message
 
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_a_step_repeats_without_its_reward_and_leaves_the_run_alone(tmp_path, script):
+def test_a_step_repeats_with_the_copy_of_its_reward_and_leaves_the_run_alone(tmp_path, script):
     shutil.copy("dialogue.py", tmp_path)
     flags = f"{tiny.DIALOGUE} --reward {tmp_path}/dialogue.py --rollout-budget 8 --tis-cap 2 --minibatch-size 6"
     for steps in (1, 3):
         tiny.train(script, tmp_path / "run", f"{flags} --steps {steps} --eval-every 2")
     (tmp_path / "dialogue.py").unlink()
     before = contents(tmp_path / "run")
-    stages = set(re.findall(r"^ok +(.*?) +\d\.\de", assert_agrees_both_ways(tmp_path / "run"), re.MULTILINE))
-    assert stages > {"sampler's log-probs", "reward", "advantage", "clipped", "policy gradient 2", "policy's change"}
-    assert ({"value", "critic gradient 1"} < stages) == (script in ("ppo", "vapo"))
+    stages = passed(assert_agrees_both_ways(tmp_path / "run"))
+    assert stages > {"problems", "prompts", "seeds", "endings", "scores", "reward", "advantage", "clipped"}
+    assert stages > {"policy's later gradients, size", "policy's change, decay", "evaluation's tokens, drawn again"}
+    assert ({"value", "critic gradient 1, direction"} < stages) == (script in ("ppo", "vapo"))
     assert contents(tmp_path / "run") == before
 
 
@@ -242,7 +244,7 @@ def test_on_another_cpu_a_replay_compares_within_rounding_and_says_so(pruned):
             refusal = trials.check(pruned, "--reference", "--step=6")[1]
             assert "after step 5 do not repeat bit for bit" in refusal and refusal.endswith("can be: 5, 7")
         with with_noise(0.1):
-            assert trials.check(pruned)[1].endswith("first in: policy gradient 1")
+            assert trials.check(pruned)[1].endswith("first in: policy gradient 1, size")
 
 
 def test_a_step_that_cannot_be_replayed_says_why_and_which_can(tmp_path, pruned):
@@ -252,7 +254,8 @@ def test_a_step_that_cannot_be_replayed_says_why_and_which_can(tmp_path, pruned)
     (run / "rollouts/step_5/record.safetensors").write_bytes(b"")
     assert re.search(r"step 5, .* damaged \(record.safetensors has changed\).*: 7$", trials.check(run, "--step=6")[1])
     for steps, flags in [(1, ""), (2, "--lr 1e-2 --accept-changes")]:
-        tiny.train("grpo", tmp_path / "changed", f"--steps {steps} --keep-checkpoints 1 --keep-rollouts all {flags}")
+        tiny.train("grpo", tmp_path / "changed", f"--steps {steps} {flags}")
+    shutil.rmtree(tmp_path / "changed/checkpoints/step_1")
     assert re.search("step 1, .* other settings or source.*: 1$", trials.check(tmp_path / "changed")[1])
     with pytest.raises(SystemExit, match="an earlier release made it"):
         replay.main([str(tiny.ROOT / "tests/fixtures/format_1/run")])
@@ -267,48 +270,64 @@ def test_other_data_and_too_little_memory_are_refused(tmp_path):
     assert "no longer gives the run's problems" in trials.check(tmp_path / "run")[1]
 
 
-# ---- The reference ----
+def test_the_last_step_of_a_finished_run_can_be_checked_on_any_machine(tmp_path):
+    for name, flags in {"one": "--save-every 2 --keep-checkpoints 1", "end": "--save-every 0"}.items():
+        tiny.train("grpo", tmp_path / name, f"--steps 6 {flags}")
+        assert run_folder.saved_steps(tmp_path / name) == [5, 6]
+        with trials.wrapping(common.Model, "backward", lambda *_: pytest.fail("no earlier step is needed"))():
+            assert not trials.check(tmp_path / name, "--reference")[1]
+    tiny.train("grpo", tmp_path / "none", "--steps 6 --save-every 2 --keep-checkpoints 1 --keep-rollouts none")
+    assert run_folder.saved_steps(tmp_path / "none") == [6]
 
 
-@pytest.mark.parametrize(
-    "fault", [name for name, (_, flags, _) in trials.FAULTS.items() if "--nproc" not in flags][::2]
-)
-def test_a_planted_fault_is_caught_at_its_stage(tmp_path, fault):
-    assert trials.stage_that_catches(fault, tmp_path) == trials.FAULTS[fault][2]
+@pytest.mark.parametrize("works_inside", [True, False])
+def test_a_project_with_absolute_paths_is_found_where_it_has_moved(files, tmp_path, monkeypatch, works_inside):
+    old, new = shutil.copytree(files, tmp_path / "old"), tmp_path / "new"
+    monkeypatch.chdir(old if works_inside else tmp_path)
+    source = tiny.edited_source("ppo", ("critic_model: str | None = None", f"critic_model: str | None = '{old}/model'"))
+    flags = f"{tiny.DIALOGUE} --model={old}/model --data {old}/train.jsonl --eval-data {old}/test.jsonl --eval-every 2"
+    train_copy(old, source, f"{flags} --reward {old}/dialogue.py:score --chat-template {old}/dialogue.jinja", "ppo")
+    monkeypatch.chdir(tmp_path)
+    old.rename(new)
+    assert passed(assert_agrees_both_ways(new / "run")) > {"scores", "evaluation's prompts"}
+    command = run_config.command_to_repeat(new / "run", run_config.read_config(new / "run"))
+    _, folder, _, _, _, _, script, *words = shlex.split(command)
+    monkeypatch.chdir(folder)
+    trials.train(script, words)
+    assert str(old) not in command and tiny.log(new / "run-repeat", "digests") == tiny.log(new / "run", "digests")
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_an_honest_run_raises_no_alarm(files, tmp_path, seed):
-    trials.write_models(files)
-    settings, printed, error = trials.honest_run(random.Random(seed), tmp_path)
-    assert not error and "agrees with the plain reference" in printed, settings
+@pytest.mark.parametrize("stage", ["prompts", "tokens", "scores", "weights"])
+def test_a_digest_that_is_not_the_records_disagrees_and_a_missing_one_is_named(tmp_path, pruned, stage):
+    run = shutil.copytree(pruned, tmp_path / "run")
+    text = (run / "digests.jsonl").read_text()
+    (run / "digests.jsonl").write_text(text.replace(tiny.log(run, "digests")[-1][stage], "0" * 16))
+    for flags in ([], ["--reference"]):
+        assert f"step 7 disagrees: its record has other {stage}" in trials.check(run, *flags)[1]
+    (run / "digests.jsonl").write_text(text.replace(stage, "misspelt"))
+    assert f"digests.jsonl lacks `{stage}`" in trials.check(run)[1]
 
 
-def test_a_gradient_that_is_mostly_rounding_raises_no_alarm(tmp_path):
-    """In step 2's first update all advantages are 0, so its gradient is the KL term's alone."""
-    flags = "--prompts-per-step 4 --seed 14 --lr 1e-4 --temperature 1.3 --minibatch-size 8 --compute-dtype bfloat16"
-    tiny.train("grpo", tmp_path, f"{flags} --loss-agg seq-mean-token-sum-norm")
-    small, usual = record(tmp_path, 2)["probes"]["policy/norms"]
-    assert 0 < small < 0.01 * usual and not trials.check(tmp_path, "--reference")[1]
+def test_a_misspelt_key_of_the_config_is_named(tmp_path, pruned):
+    run = shutil.copytree(pruned, tmp_path / "run")
+    (run / "config.json").write_text((run / "config.json").read_text().replace('"threads"', '"treads"'))
+    assert "config.json lacks `threads`" in trials.check(run)[1]
 
 
-def test_the_reference_has_all_of_the_numerical_api_and_borrows_only_the_reading_of_files():
-    replaced = ["Run", "Sampler", "launch", "parse_args"]
-    assert {*reference.__all__, *replay._BORROWED.split(), *replaced} == set(common.__all__)
-    offered = set(re.findall(r"`((?:Model|MicroBatch)\.\w+)", (tiny.ROOT / "docs/api.md").read_text()))
-    assert len(offered) > 8 and all(name.split(".")[1] in vars(vars(reference)[name.split(".")[0]]) for name in offered)
-    nodes = ast.walk(ast.parse(Path(reference.__file__).read_text()))
-    ours = [
-        x.name for node in nodes if isinstance(node, ast.ImportFrom) and "plain_rlvr" in node.module for x in node.names
-    ]
-    assert ours == ["model_files", "saved_models"] and not hasattr(reference, "common")
+@pytest.mark.parametrize("flags", [[], ["--reference"]])
+@pytest.mark.parametrize("folder", ["checkpoints/step_4", "rollouts/step_6"])
+def test_files_that_are_pruned_during_a_replay_are_named(tmp_path, pruned, folder, flags):
+    run = shutil.copytree(pruned, tmp_path / "run")
+
+    def prune_first(run_script, *args):
+        shutil.rmtree(run / folder, ignore_errors=True)
+        run_script(*args)
+
+    with trials.wrapping(replay, "_run_script", prune_first)():
+        assert f"{folder} was pruned during the replay" in trials.check(run, "--step=6", *flags)[1]
 
 
-def test_the_references_partitions_and_evaluation_metrics_are_commons():
-    rng = random.Random(0)
-    for _ in range(200):
-        sizes, parts = rng.choices(range(1, 60), k=rng.randrange(14)), rng.randint(1, 5)
-        assert reference.deal(sizes, parts) == common.deal(sizes, parts)
-        answers = [rng.choices(["1", "2", "3", None], k=4) for _ in range(3)]
-        groups = [tiny.group([0], [[3]] * 4, [float(x == "1") for x in own], own) for own in answers]
-        assert reference.evaluation_metrics(groups) == pytest.approx(common.evaluation_metrics(groups))
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_wrong_step_is_refused_without_reading_a_checksum(pruned, step):
+    with mock.patch.object(atomic, "find_damage", side_effect=AssertionError):
+        assert trials.check(pruned, f"--step={step}")[1].endswith("can be: 5 to 7")

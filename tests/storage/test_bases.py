@@ -154,7 +154,7 @@ def test_every_later_load_asks_for_the_recorded_commit(publish):
     train("ppo", "run", flags)
     config = run_config.read_config(Path("run"))
     assert [origin["commit"] for origin in config["origins"].values()] == [FIRST, FIRST]
-    assert run_config.flags_to_repeat(config)[-2:] == ["--model", f"org/tiny@{FIRST}"]
+    assert run_config.flags_to_repeat(Path("run"), config)[-2:] == ["--model", f"org/tiny@{FIRST}"]
     adapter = json.loads(Path("run/adapter/adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("org/tiny", FIRST)
     assert_every_command_works("run", "whole")

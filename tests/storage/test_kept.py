@@ -45,7 +45,7 @@ def test_flags_that_are_left_out_keep_the_runs_values(tmp_path):
     grpo.main(args)
     assert tiny.outcome(tmp_path / "run") == tiny.outcome(tmp_path / "whole")
     assert len(os.listdir(tmp_path / "run/checkpoints")) == len(os.listdir(tmp_path / "run/rollouts")) == 4
-    recorded = run_config.flags_to_repeat(run_config.read_config(tmp_path / "run"))
+    recorded = run_config.flags_to_repeat(tmp_path / "run", run_config.read_config(tmp_path / "run"))
     again = common.parse_args(grpo.Args, grpo.PRESETS, [*recorded, "--out", "elsewhere"])
     assert vars(again) == vars(args) | {"out": "elsewhere"}
 
@@ -104,7 +104,7 @@ def test_a_template_keeps_the_day_of_the_first_launch(tmp_path):
     rows = tiny.log(tmp_path / "run", "samples") + tiny.log(tmp_path / "out", "responses")
     assert {row["prompt"][:3] for row in rows} == {"17+"} and not list(tmp_path.glob("run/best_before*"))
     assert "--template-date 2025-03-17" in run_config.command_to_repeat(
-        tmp_path, run_config.read_config(tmp_path / "run")
+        tmp_path / "run", run_config.read_config(tmp_path / "run")
     )
 
 

@@ -1,8 +1,8 @@
-"""Whether two records of one step agree within rounding, stage by stage. docs/replay.md has the measured errors."""
+"""Whether a step agrees within rounding, stage by stage. All limits are here, and docs/replay.md has the errors."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,24 +11,41 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The largest errors that rounding explains."""
+    """The largest relative errors that rounding explains.
 
-    logprobs: float  # per token; the others are relative
+    Rounding turns a vector a little and hardly changes its size, while most faults do change that. So each pair has one
+    limit for the size and one for the direction.
+    """
+
     annotation: float
+    small_annotation: float  # one whose numbers are smaller, as a KL penalty's alone, has its error relative to this
     flipped: float  # the share of a true-or-false annotation
-    first_gradient: float
-    later_gradients: float  # together: by then the two sets of weights differ, and a token may be clipped in only one
-    change: float  # AdamW gives a gradient that is only noise a step of full size
+    first_gradient: tuple[float, float]
+    later_gradients: tuple[float, float]  # together. By then the two sets of weights differ
+    change: tuple[float, float]  # AdamW gives a gradient that is only noise a step of full size
 
 
 LIMITS = {
     "float32": Limits(
-        logprobs=1e-3, annotation=1e-3, flipped=0.02, first_gradient=1e-3, later_gradients=0.05, change=0.05
+        annotation=1e-3,
+        small_annotation=1e-3,
+        flipped=0.002,
+        first_gradient=(1e-3, 1e-3),
+        later_gradients=(0.01, 0.05),
+        change=(0.01, 0.05),
     ),
     "bfloat16": Limits(
-        logprobs=0.1, annotation=0.25, flipped=0.15, first_gradient=0.3, later_gradients=0.7, change=0.7
+        annotation=0.25,
+        small_annotation=0.05,
+        flipped=0.3,
+        first_gradient=(0.1, 0.3),
+        later_gradients=(0.2, 0.7),
+        change=(0.1, 0.7),
     ),
 }
+_DEVIATIONS = 5.0
+_DRIFT = 0.5
+_HEAVIEST_TOKEN = 10  # times the mean token's part of a gradient
 _SAME_WEIGHTS = 1e-6
 _NO_GRADIENT = 1e-6  # a norm
 # Of the run's usual norm. A smaller gradient, such as a KL term's alone, is a difference of nearly equal numbers and
@@ -41,7 +58,7 @@ class Finding:
     stage: str
     error: float
     limit: float | None
-    """None if the stage cannot be judged, and infinite if it is judged together with others."""
+    """None if the stage cannot be judged."""
     unit: str = "relative error"
 
     @property
@@ -49,13 +66,53 @@ class Finding:
         return self.limit is not None and not self.error <= self.limit
 
     def __str__(self) -> str:
-        line = f"{self.stage:30}{self.error:7.1e} {self.unit}"
+        number = f"{self.error:7}" if isinstance(self.error, int) else f"{self.error:7.1e}"
+        line = f"{self.stage:44}  {number} {self.unit}"
         if self.limit is None:
-            return f"not judged {line} (after a gradient that was only rounding)"
-        if self.limit == math.inf:
-            return f"{'':11}{line}"
+            return f"not judged  {line} (rounding may have decided it)"
         verdict = "DIFFERS" if self.fails else "ok"
-        return f"{verdict:11}{line} (limit {self.limit:g})"
+        limit = self.limit if isinstance(self.limit, int) else f"{self.limit:.2g}"
+        return f"{verdict:12}{line} (limit {limit})" if self.limit else f"{verdict:12}{line}"
+
+
+def count(stage: str, wrong: int, total: int, allowed: int | None = 0) -> Finding:
+    return Finding(stage, wrong, allowed, f"of {total} differ")
+
+
+# ---- Tokens. `rounding` is the mean error of the plain model's own log-probs in bf16, or 0 for a run in fp32. ----
+
+
+def logprob_gap(gap: float, rounding: float, tokens: int) -> Finding:
+    return Finding("sampler's log-probs", gap, _largest_gap(rounding, tokens), "per token")
+
+
+def redrawn(differing: int, rounding: float, tokens: int) -> Finding:
+    """Judge how many tokens the same random numbers draw otherwise. Each does with a chance of about the gap."""
+    expected = _largest_gap(rounding, tokens) * tokens
+    allowed = expected + 3 * math.sqrt(expected) + 3 if rounding else expected + 1
+    return count("tokens, drawn again", differing, tokens, int(allowed))
+
+
+def surprise(excess: float, variance: float, rounding: float, tokens: int) -> Finding:
+    """Judge the sum of log-prob plus entropy, whose mean is 0 if the tokens were drawn from the model.
+
+    The 4 keeps one rare token among a few sure ones from being many deviations. The last term does the same for a bias
+    of the size of rounding, over very many tokens.
+    """
+    deviations = abs(excess) / math.sqrt(variance + 4 + (tokens * rounding / _DEVIATIONS) ** 2)
+    return Finding("tokens' surprise", deviations, _DEVIATIONS, "deviations off")
+
+
+def coincidence(nats: float, pairs: int) -> Finding:
+    """Judge the least likely start that two responses share. Chance passes the limit less than once in a million."""
+    return Finding("tokens that two share", nats, math.log(1e6 * pairs), "nats")
+
+
+def _largest_gap(rounding: float, tokens: int) -> float:
+    return max(1e-3, rounding * (3 + 20 / math.sqrt(tokens)))
+
+
+# ---- The update ----
 
 
 def starting_weights(recorded: dict[str, Any], found: dict[str, Any]) -> Iterator[Finding]:
@@ -67,61 +124,102 @@ def starting_weights(recorded: dict[str, Any], found: dict[str, Any]) -> Iterato
 
 def stages(
     recorded: dict[str, Any], found: dict[str, Any], limits: Limits, usual_norm: Callable[[str], float]
-) -> Iterator[Finding]:
+) -> list[Finding]:
     """Compare the annotations, and then each model's gradients and the change in its weights."""
-    if recorded["batch"] != found["batch"]:
-        yield Finding("responses in the batch", 1, 0, "differ")
+    numbers = [count("lists of the batch's responses", 1, 1)] if recorded["batch"] != found["batch"] else []
+    marks, updates = [], []  # `marks` are of true-or-false annotations, which the updates make
+    flipped = 0.0  # √k / N, where k of N tokens are clipped, or the like, in only one of the two
+    can_judge = True  # until an annotation was mostly rounding, which whitening may have magnified
     for name in recorded["annotations"] | found["annotations"]:
         theirs, ours = recorded["annotations"].get(name), found["annotations"].get(name)
         if theirs is not None and ours is not None and theirs.dtype == torch.bool and theirs.shape == ours.shape:
-            flipped, count = int((theirs != ours).sum()), max(1, len(ours))
-            yield Finding(name, flipped / count, max(limits.flipped, 1 / count), "differ")  # one may lie on a boundary
+            differing = int((theirs != ours).sum())
+            flipped = max(flipped, math.sqrt(differing) / max(1, len(ours)))
+            allowed = max(1, int(limits.flipped * len(ours)))  # one may lie on a boundary
+            marks.append(count(name, differing, len(ours), allowed))
         else:
-            yield Finding(name, _relative_error(theirs, ours), limits.annotation)
+            error = _relative_error(theirs, ours, least=limits.small_annotation)
+            numbers.append(Finding(name, error, limits.annotation if can_judge else None))
+            can_judge &= not error <= limits.annotation < _relative_error(theirs, ours)
+    has_signal = "advantage" not in found["annotations"] or bool(found["annotations"]["advantage"].any())
     for model in sorted({name.partition("/")[0] for name in recorded["probes"] | found["probes"]}):
-        yield from _updates(model, recorded["probes"], found["probes"], limits, usual_norm(model))
+        usual = usual_norm(model) if has_signal else max(1.0, usual_norm(model))  # the run may never have had any
+        updates += _updates(model, recorded["probes"], found["probes"], limits, usual, flipped)
+    if not can_judge:
+        updates = [replace(finding, limit=None) for finding in updates]
+    if any(finding.limit is None for finding in updates):
+        marks = [replace(finding, limit=None) for finding in marks]
+    # One token's part of a small mini-batch can raise a limit so far that no relative error could pass it.
+    return numbers + [replace(x, limit=None) if (x.limit or 0) >= 1 else x for x in updates] + marks
 
 
 def _updates(
-    model: str, recorded: dict[str, Tensor], found: dict[str, Tensor], limits: Limits, usual_norm: float
+    model: str, recorded: dict[str, Tensor], found: dict[str, Tensor], limits: Limits, usual_norm: float, flipped: float
 ) -> Iterator[Finding]:
     their_norms = recorded.get(f"{model}/norms", torch.zeros(0)).tolist()
     our_norms = found.get(f"{model}/norms", torch.zeros(0)).tolist()
-    count = len(their_norms)
-    if count != len(our_norms):
-        yield Finding(f"{model}'s number of updates", len(our_norms), -1, f"against {count} recorded")
+    updates = len(their_norms)
+    if updates != len(our_norms):
+        yield count(f"{model}'s updates", abs(updates - len(our_norms)), updates)
         return
-    can_judge = True
-    later_limit = limits.later_gradients if count == 2 else math.inf  # several are judged together, below
+    small = _SMALL_GRADIENT * max([usual_norm, *filter(math.isfinite, our_norms)])
+    slack = _HEAVIEST_TOKEN * flipped * max(0, updates - 1)
+    later = [limit + slack for limit in limits.later_gradients]
+    change = limits.change[0] + min(slack, 0.1), limits.change[1] + slack  # AdamW keeps the size of its steps
+    can_judge = True  # until a gradient was mostly rounding, which the optimizer may have magnified to a full step
 
-    def error(updates: slice) -> float:
-        names = f"{model}/gradients", f"{model}/norms"
-        relative = max(_relative_error(recorded[name][updates], found[name][updates]) for name in names)
-        size = max(*their_norms[updates], *our_norms[updates])
-        small = _SMALL_GRADIENT * usual_norm
-        return relative * size / small if size < small else relative
+    def gradients(stage: str, part: slice, pair: Sequence[float]) -> Iterator[Finding]:
+        nonlocal can_judge
+        largest = max(*their_norms[part], *our_norms[part])
+        weight = largest / small if largest < small else 1
+        size = _relative_error(recorded[f"{model}/norms"][part], found[f"{model}/norms"][part])
+        turn = _turn(recorded[f"{model}/gradients"][part], found[f"{model}/gradients"][part])
+        yield Finding(f"{stage}, size", weight * size, pair[0] if can_judge else None)
+        yield Finding(f"{stage}, direction", weight * turn, pair[1] if can_judge else None)
+        can_judge &= weight == 1 or (size <= pair[0] and turn <= pair[1])
 
-    for update, (theirs, ours) in enumerate(zip(their_norms, our_norms, strict=True)):
-        stage = f"{model} gradient {update + 1}"
-        limit = limits.first_gradient if update == 0 else later_limit
-        if ours < _NO_GRADIENT and not any(our_norms[:update]):
-            # What the run computed can only be rounding, and the optimizer may have magnified that to a full step.
-            yield Finding(stage, theirs, limits.first_gradient if can_judge else None, "is its norm, for 0")
-            can_judge &= theirs == ours
-        else:
-            yield Finding(stage, error(slice(update, update + 1)), limit if can_judge else None)
-    if count > 2:
-        stage = f"{model} gradients 2 to {count}"
-        yield Finding(stage, error(slice(1, None)), limits.later_gradients if can_judge else None)
+    first = 0
+    while first < updates and our_norms[first] < _NO_GRADIENT and not any(our_norms[:first]):
+        limit = limits.first_gradient[1] if can_judge else None
+        yield Finding(f"{model} gradient {first + 1}", their_norms[first], limit, "is its norm, for 0")
+        can_judge &= their_norms[first] == our_norms[first]
+        first += 1
+    if first < updates:
+        yield from gradients(f"{model} gradient {first + 1}", slice(first, first + 1), limits.first_gradient)
+    if first + 1 < updates:
+        yield from gradients(f"{model}'s later gradients", slice(first + 1, None), later)
     if all(f"{model}/after" in probes for probes in (recorded, found)):
         was, now = (probes[f"{model}/after"] - probes[f"{model}/before"] for probes in (recorded, found))
-        yield Finding(f"{model}'s change", _relative_error(was, now, order=1), limits.change if can_judge else None)
+        size = _relative_error(was.abs().sum(), now.abs().sum())
+        yield Finding(f"{model}'s change, size", size, change[0] if can_judge else None)
+        yield Finding(f"{model}'s change, direction", _turn(was, now, order=1), change[1] if can_judge else None)
+        drift = _drift(was, now, found[f"{model}/before"])
+        yield Finding(f"{model}'s change, decay", drift, _DRIFT if can_judge else None, "of the weights drift")
 
 
-def _relative_error(theirs: Tensor | None, ours: Tensor | None, order: int = 2) -> float:
-    """Return ‖theirs − ours‖ over the larger of their norms. Numbers that are not finite must be so in both."""
+def _turn(theirs: Tensor, ours: Tensor, order: int = 2) -> float:
+    """Return the relative error between two vectors that are scaled to the same size. 0 has no direction."""
+    sizes = [x[x.isfinite()].double().norm(order) for x in (theirs, ours)]
+    return _relative_error(theirs / sizes[0], ours / sizes[1], order) if all(sizes) else 0.0
+
+
+def _drift(theirs: Tensor, ours: Tensor, weights: Tensor) -> float:
+    """Return by what share more of the errors point towards 0 than away from it, or the reverse.
+
+    A weight decay is too small a part of the change to show in its size, but it moves every weight the same way.
+    """
+    errors = (theirs - ours).nan_to_num(0)
+    return abs(float((errors.sign() * weights.sign() * (errors.abs() > 1e-4 * ours.abs())).mean()))
+
+
+def _relative_error(theirs: Tensor | None, ours: Tensor | None, order: int = 2, least: float = 0) -> float:
+    """Return ‖theirs − ours‖ over the larger of their norms, or over that of numbers that are all `least`.
+
+    Numbers that are not finite must be so in both.
+    """
     if theirs is None or ours is None or theirs.shape != ours.shape or not theirs.isfinite().equal(ours.isfinite()):
         return math.inf
     theirs, ours = (x[x.isfinite()].double() for x in (theirs, ours))
     difference = float((theirs - ours).norm(order))
-    return difference and difference / float(max(theirs.norm(order), ours.norm(order)))
+    size = float(max(theirs.norm(order), ours.norm(order), least * len(ours) ** (1 / order)))
+    return difference and difference / size

@@ -1,30 +1,27 @@
 """What stands in for `common.Run` and `common.Sampler` while a script trains recorded steps again."""
 
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import psutil
-import torch
-from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from plain_rlvr.console import require, say, user_error
 from plain_rlvr.data.cells import Problem
 from plain_rlvr.distributed import devices
-from plain_rlvr.replay import comparison
+from plain_rlvr.replay import comparison, plain
 from plain_rlvr.replay.comparison import Finding
 from plain_rlvr.replay.replayable import RecordedRun, Span
+from plain_rlvr.replay.rollouts import RolloutCheck
 from plain_rlvr.rollout import monitor, options
 from plain_rlvr.rollout.response import Group, Response, from_plain
 from plain_rlvr.rollout.task import Task
 from plain_rlvr.settings import Args
-from plain_rlvr.storage import tensor_files
+from plain_rlvr.storage import run_config, tensor_files
 from plain_rlvr.storage.run_folder import RunFolder
 from plain_rlvr.train import checkpoint
 from plain_rlvr.train.setup import Setup
@@ -55,11 +52,19 @@ class Replay:
     recorded: RecordedRun
     span: Span
     scratch: Path
-    reference: ModuleType | None = None
-    """reference.py, if the script runs on that."""
+    reference: Any = None
+    """The names of reference.py, if the script runs on that."""
+    checks_rollouts: bool = False
     saves: bool = False
     """Write a checkpoint of the last step to `scratch`."""
-    findings: list[Finding] = field(default_factory=list)
+    layout: dict[str, Any] = field(default_factory=dict)
+    """Settings that replace those of the run's layout."""
+    run: Any = None
+    """The `ReplayRun` that the script made."""
+    recorded_step: dict[str, Any] = field(default_factory=dict)
+    found_step: dict[str, Any] = field(default_factory=dict)
+    """The last step's record as the run wrote it, and as this replay made it."""
+    start_findings: list[Finding] = field(default_factory=list)
     unequal_steps: list[int] = field(default_factory=list)
     """The steps after which the weights' digest is not the recorded one."""
 
@@ -72,6 +77,7 @@ class ReplayRun(Setup):
     """A run with no folder, engine or reward. It records each step again, and compares that with the run's record."""
 
     replay: Replay
+    check: RolloutCheck | None
 
     def __init__(
         self,
@@ -82,7 +88,7 @@ class ReplayRun(Setup):
         moving_reference: bool = False,
     ) -> None:
         self._launch = self.replay.span.launches[-1]
-        if self.replay.reference:
+        if self.replay.reference or self.replay.layout.get("nproc") == 1:
             critic_ranks = 0
         super().__init__(self._settings_for_the_machinery(args), reference, critic, critic_ranks, moving_reference)
         # The script sees the settings that it ran with, but whatever it writes itself must not reach the run.
@@ -96,23 +102,27 @@ class ReplayRun(Setup):
         self._step = self.replay.span.start
         self._record = self.replay.recorded.read(self._step + 1)
         self._calls = list(self._record["calls"]["before the run"])
-        self._logprob_gaps: list[Tensor] = []
+        self.replay.run, self.check = self, None
         if self.replay.reference:
             self._require_memory()
+        if self.replay.checks_rollouts:
+            is_alike = all(run_config.trains_alike(x, self._launch) for x in self.replay.recorded.launches)
+            self.check = RolloutCheck(self.replay.reference, self, self._launch, was_changed=not is_alike)
 
     def steps(self, sampler: Any) -> Iterator[int]:
         if folder := self.replay.span.checkpoint:
             self._restore(tensor_files.load_nested(folder / "progress.json")["state"])
             if self.replay.reference:
-                self.replay.reference.load_checkpoint(self.models.values(), folder)
+                plain.load_checkpoint(self.models.values(), folder)
             else:
                 checkpoint.load(folder.parents[1], self._step, self.models.values())
+        for call in self._record["calls"]["before the step"]:  # the checkpoint was written before them
+            self.state.update(call.get("counters", {}))
         self.recorder.begin_run()
         with register_optimizer_step_pre_hook(self.recorder.before_update):
             while True:  # until `end_step` ends the script
                 step = self._step + 1
                 self._calls = list(self._record["calls"]["in the step"])
-                self._logprob_gaps = []
                 self.recorder.begin_step()
                 yield step
                 require(self._step == step, f"the script did not end step {step}")
@@ -127,17 +137,13 @@ class ReplayRun(Setup):
         if found["weights"] != replay.recorded.digests[self._step]["weights"]:
             replay.unequal_steps.append(self._step)
         if self._step == replay.span.start + 1:
-            replay.findings += comparison.starting_weights(recorded, found)
+            replay.start_findings += comparison.starting_weights(recorded, found)
         if self._step < replay.span.last:
             say(f"step {self._step} is replayed")
             self._record = replay.recorded.read(self._step + 1)
             self._calls = list(self._record["calls"]["before the step"])
             return
-        limits = comparison.LIMITS[self._launch["layout"]["compute_dtype"]]
-        if self._logprob_gaps:
-            gap = float(torch.cat(self._logprob_gaps).mean())
-            replay.findings.append(Finding("sampler's log-probs", gap, limits.logprobs, "per token"))
-        replay.findings += comparison.stages(recorded, found, limits, replay.recorded.usual_norm)
+        replay.recorded_step, replay.found_step = recorded, found
         if replay.saves:
             files = {"progress": {"state": tensor_files.snapshot(self.state)}}
             checkpoint.write(RunFolder(replay.scratch), self._step, files, self.models.values(), self.ranks)
@@ -159,14 +165,6 @@ class ReplayRun(Setup):
         )
         return self._calls.pop(0)
 
-    def check_logprobs(self, groups: list[Group]) -> None:
-        """Hold the sampler to the plain model, on the tokens that the present weights drew."""
-        reference = self.replay.reference
-        for response in itertools.chain(*groups):
-            if reference and response.on_policy and response.stale_tokens < len(response.ids):
-                logprobs = reference.predict(self.models["policy"], reference.Batch([[response]]))
-                self._logprob_gaps.append((logprobs - response.sampler_logprobs)[response.stale_tokens :].abs())
-
     def _describe_next_call(self) -> str:
         return _describe(self._calls[0]) if self._calls else "nothing more"
 
@@ -176,10 +174,11 @@ class ReplayRun(Setup):
     def _settings_for_the_machinery(self, args: Args) -> Args:
         """Copy the script's settings, with no sampling or evaluation, and the run's layout or the reference's."""
         changes = _NO_SAMPLING | {"out": str(self.replay.recorded.path)}  # where the base models are pinned
+        changes["template_date"] = self._launch["settings"].get("template_date")
         if self.replay.reference:
             changes |= _PLAIN_LAYOUT
         else:
-            changes |= self._launch["layout"] | {"nproc": self._launch["ranks"]}
+            changes |= self._launch["layout"] | {"nproc": self._launch["ranks"]} | self.replay.layout
         settings = copy.copy(args)
         vars(settings).update(changes)
         return settings
@@ -192,7 +191,8 @@ class ReplayRun(Setup):
                 for response in from_plain(group, Problem("", None, {}), self.args.max_new_tokens):
                     longest = max(longest, len(response.prompt_ids) + response.length_with_replies)
         logits = longest * self.task.vocab_size
-        needed = self.plan.training_bytes + 4 * _COPIES_OF_LOGITS * logits
+        rounded_copy = self.plan.training_bytes // 4 if self._launch["layout"]["compute_dtype"] != "float32" else 0
+        needed = self.plan.training_bytes + rounded_copy + 4 * _COPIES_OF_LOGITS * logits
         free = devices.free_bytes() or psutil.virtual_memory().available
         require(
             needed <= free,
@@ -220,19 +220,25 @@ class RecordedSampler:
     ) -> list[Group]:
         chosen = options.of_call(self._run.args, self._run.task, prompts, prefixes, **settings)
         call = self._run.next_call("rollout", monitor.describe_prompts(prompts), settings=chosen.describe())
-        if isinstance(prompts, Sequence):
-            groups = self._groups(call, prompts)
-        else:
-            groups = self._groups(call, [self.problems[group["problem"]] for group in call["groups"]])
+        is_chosen, check = isinstance(prompts, Sequence), self._run.check
+        problems = prompts if isinstance(prompts, Sequence) else [self.problems[x["problem"]] for x in call["groups"]]
+        groups = self._groups(call, problems)
+        counter = "problems_chosen" if is_chosen else "problems_drawn"
+        before, after = self._run.state.get(counter, 0), call["counters"].get(counter, 0)
+        if check and is_chosen:
+            check.add_chosen(groups, chosen, before, after)
+        elif check:
+            check.add_drawn(groups, chosen, call["arguments"], before, after)
         self._run.state.update(call["counters"])
         self._run.monitor.add(prompts, chosen, groups, log)
-        self._run.check_logprobs(groups)
         return groups
 
     def from_texts(self, problems: Sequence[Problem], texts: Sequence[options.TextOrIds]) -> list[Response]:
         given = options.responses_from(self._run.args, self._run.task, problems, texts)
         call = self._run.next_call("from_texts", monitor.describe_texts(given))
         responses = [response for (response,) in self._groups(call, problems)]
+        if self._run.check:
+            self._run.check.add_given(responses)
         self._run.monitor.add_texts(responses)
         return responses
 
@@ -241,6 +247,8 @@ class RecordedSampler:
             call = self._run.next_call("evaluation_sets", name)
             problems = [Problem(**fields, chat=self._run.task.chat) for fields in call["problems"]]
             groups = self._groups(call, problems)
+            if self._run.check:
+                self._run.check.add_evaluated(groups, asked=len(groups))
             self._run.monitor.add_evaluation(name, groups)
             yield name, groups
 

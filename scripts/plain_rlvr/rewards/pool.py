@@ -74,7 +74,7 @@ class Pool:
         if timeout is not None and not timeout > 0:
             raise user_error(f"--reward-timeout is {timeout}; give a number of seconds above 0")
         self._reward = reward
-        self._path, self._function = _resolve(reward)
+        self._path, self._function = resolve(reward)
         self._lock = threading.Lock()
         self._cancelled = cancelled or threading.Event()
         self._files = source_code.with_imports(self._path)
@@ -356,7 +356,7 @@ def _can_retry(reply: Any) -> bool:
     return isinstance(reply, Failure) and reply.can_retry
 
 
-def _resolve(reward: str) -> tuple[Path, str]:
+def resolve(reward: str) -> tuple[Path, str]:
     """Resolve a value of --reward to a file and the name of a function in it."""
     name, colon, function = reward.rpartition(":")
     if not colon or not function.isidentifier():

@@ -137,6 +137,11 @@ class Task:
         seed = args.seed if args.eval_seed is None else args.eval_seed
         say(f"Evaluating at temperature {args.temperature:g} and top-p {args.eval_top_p:g}, with seed {seed}.")
 
+    def load_evaluation_set(self, source: str) -> problems.Problems:
+        args = self._args
+        is_optional = bool(self.train) or getattr(args, "template_is_optional", False)  # it was written for training
+        return self._load([Source(source, args.evaluation_flag, is_evaluation=True, template_is_optional=is_optional)])
+
     def _call_reward(self, responses: Sequence[Response], retries: bool = True) -> list[Result]:
         dialogues = [self.turns.messages(response) for response in responses]
         texts = [dialogue[-1]["content"] for dialogue in dialogues]
@@ -153,10 +158,8 @@ class Task:
             self.train = self._load(data, args.max_prompt_tokens)
             self.turns.require_tools_shown(self.train.problems)
         sets = {}
-        is_optional = bool(self.train) or getattr(args, "template_is_optional", False)  # it was written for training
         for given, name in sources.short_names(args.eval_data if args.eval_every else ()).items():
-            source = Source(given, args.evaluation_flag, is_evaluation=True, template_is_optional=is_optional)
-            sets[name] = self._load([source])
+            sets[name] = self.load_evaluation_set(given)
             self.turns.require_tools_shown(sets[name].problems)
             self.evaluation[name] = sets[name].problems[: args.eval_problems]
         self._evaluation_contents = {name: loaded.fingerprint for name, loaded in sets.items()}

@@ -238,8 +238,12 @@ def find_path(run: Path, name: str) -> str:
 
 def evaluation_sources(run: Path, config: dict[str, Any]) -> tuple[str, ...]:
     """Find a run's evaluation sets. A split or a function's name may follow a path."""
-    parts = (source.partition(":") for source in config["settings"]["eval_data"])
-    return tuple(find_path(run, path) + colon + split for path, colon, split in parts)
+    return tuple(_find_source(run, source) for source in config["settings"]["eval_data"])
+
+
+def _find_source(run: Path, source: str) -> str:
+    path, colon, split = source.partition(":")
+    return find_path(run, path) + colon + split
 
 
 def _edited_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -280,8 +284,8 @@ def _write_copy(path: Path, text: bytes, mode: int) -> None:
     path.write_bytes(text)
 
 
-def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
-    """Return the run's --reward, or its copy in source/ if the file or a module of it has since changed or gone."""
+def reward_as_it_ran(run: Path, config: dict[str, Any], copies: str = "source") -> str:
+    """Return the run's --reward, or its copy in `copies` if the file or a module of it has since changed or gone."""
     name, suffix, function = config["settings"]["reward"].rpartition(".py")
     if not suffix:
         return function  # a built-in reward's name
@@ -289,13 +293,13 @@ def reward_as_it_ran(run: Path, config: dict[str, Any]) -> str:
     files = source_code.with_imports(path) if path.is_file() else {}
     digests = {source_code.digest(text) for _, text in files.values()}
     if config.get("reward_file") and not (files and digests <= set(config["source"].values())):
-        path = run / "source" / config["reward_file"]
+        path = run / copies / config["reward_file"]
     return f"{path}{function}"
 
 
-def flags_to_repeat(config: dict[str, Any], run: Path | None = None) -> list[str]:
-    """List a launch's flags, with each model named by the step or Hub commit that it had, or its copy in `run`."""
-    words = list(config["flags"] or ())
+def flags_to_repeat(run: Path, config: dict[str, Any], names_copies: bool = False) -> list[str]:
+    """List a launch's flags, with each model named by the step or Hub commit that it had, or else by `run`'s copy."""
+    words = _with_moved_paths(run, config) if config["flags"] else []
     if words and config["settings"].get("template_date"):
         words += ["--template-date", config["settings"]["template_date"]]
     for role, setting in {"policy": "model", "critic": "critic_model"}.items():
@@ -303,7 +307,27 @@ def flags_to_repeat(config: dict[str, Any], run: Path | None = None) -> list[str
         if "commit" in origin:
             words += [flag(setting), f"{origin['path']}@{origin['commit']}"]
         elif (origin.get("identity") or "").startswith("step"):
-            words += [flag(setting), str(run / origin["kept"]) if run and "kept" in origin else origin["path"]]
+            words += [flag(setting), str(run / origin["kept"]) if names_copies and "kept" in origin else origin["path"]]
+    return words
+
+
+def _with_moved_paths(run: Path, config: dict[str, Any]) -> list[str]:
+    """List a launch's flags, with the present place of each file that has moved with the run."""
+    folder = find_path(run, config["cwd"])
+
+    def now(text: Any) -> Any:
+        is_lost = isinstance(text, str) and not os.path.exists(Path(folder, os.path.expanduser(text.partition(":")[0])))
+        return _find_source(run, text) if is_lost else text
+
+    words = []
+    for word in config["flags"]:
+        name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        words.append(name + equals + now(value))
+    typed = {word.partition("=")[0].replace("_", "-") for word in words}
+    for name, setting in config["settings"].items():  # a script's default may be a path too
+        values = setting if isinstance(setting, list) else [setting]
+        if flag(name) not in typed and (moved := list(map(now, values))) != values:
+            words += [flag(name), *moved]
     return words
 
 
@@ -312,7 +336,7 @@ def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
     if not config.get("script") or config["flags"] is None:
         return _printable_command(config["command"])
     source = run.resolve() / "source"
-    words = [sys.executable, str(source / config["script"]), *flags_to_repeat(config, run.resolve())]
+    words = [sys.executable, str(source / config["script"]), *flags_to_repeat(run.resolve(), config, names_copies=True)]
     if config["reward_file"]:
         words += ["--reward", _copy_of_reward(run.resolve(), config)]
     if "keep_overlap" not in launches(config)[0]["settings"]:  # its release trained on every problem
@@ -321,7 +345,8 @@ def command_to_repeat(run: Path, config: dict[str, Any]) -> str:
     if seconds := config.get("task", {}).get("code_seconds"):
         variables.append(f"{CODE_SECONDS}={seconds}")
     words += ["--nproc", str(config["ranks"]), "--out", f"{run.resolve()}-repeat"]
-    return _printable_command(f"cd {shlex.quote(config['cwd'])} && {' '.join(variables)} {shlex.join(words)}")
+    folder = shlex.quote(find_path(run, config["cwd"]))
+    return _printable_command(f"cd {folder} && {' '.join(variables)} {shlex.join(words)}")
 
 
 def _printable_command(command: str) -> str:
