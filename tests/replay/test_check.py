@@ -1,5 +1,6 @@
 """--reference tells faults from rounding in every stage of a step, and says what it has not checked."""
 
+import dataclasses
 import json
 import random
 import re
@@ -214,6 +215,23 @@ def test_responses_on_which_the_reward_failed_are_named_and_must_rank_last(tmp_p
 
 def test_a_prompt_that_cannot_be_derived_plainly_is_named(tmp_path):
     assert checked(tmp_path, "--instruction 1<end>").endswith("Not checked: some prompts.\n")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "stage"),
+    [("on_policy", False, "on-policy marks"), ("stale_tokens", 99, "on-policy marks"), ("limit", 9, "endings")],
+)
+def test_a_wrong_field_of_a_response_is_caught(tmp_path, field, value, stage):
+    def with_wrong_field(new_group, *args, **kwargs):
+        return [dataclasses.replace(response, **{field: value}) for response in new_group(*args, **kwargs)]
+
+    with trials.wrapping(common, "new_group", with_wrong_field)():
+        tiny.train("grpo", tmp_path, "--steps 1")
+    assert trials.check(tmp_path, "--reference")[1].endswith(f"first in: {stage}")
+
+
+def test_tokens_of_earlier_steps_are_named(tmp_path):
+    assert checked(tmp_path, "--rollout-budget 4 --tis-cap 2").endswith("Not checked: tokens of earlier steps.\n")
 
 
 def test_groups_that_waited_over_a_change_of_the_seed_are_named(tmp_path):

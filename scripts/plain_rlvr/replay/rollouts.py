@@ -103,10 +103,16 @@ class RolloutCheck:
         self._check_prompt(group[0], series)
         weights = self._models["policy"].samplers_weights()
         for response in group:
-            self._count("endings", self._ends_rightly(response, how.max_new_tokens))
+            self._count("endings", response.limit == how.max_new_tokens and self._ends_rightly(response))
+            is_marked = response.on_policy == (how.temperature == self._settings["temperature"])
+            self._count(
+                "on-policy marks", is_marked and (self._settings["rollout_budget"] or not response.stale_tokens)
+            )
             self._add_case(response, group, series != self._plain.EVALUATED)
             if has_weights and response.stale_tokens < len(response.ids):
                 self._check_tokens(response, how, weights)
+            if response.stale_tokens:
+                self.unchecked["tokens of earlier steps"] = "other weights drew them"
             if response.replies:
                 self.unchecked["replies"] = "tools and environments are not run again"
         if how.temperature and how.top_p == 1:
@@ -157,7 +163,7 @@ class RolloutCheck:
                 self._stops = self._plain.stop_tokens(tokenizer, configs, chat_template=_AS_WRITTEN)
         return self._stops
 
-    def _ends_rightly(self, response: Response, limit: int) -> bool:
+    def _ends_rightly(self, response: Response) -> bool:
         """Each turn ends at its first stop token or `STOP` string. Only the last may instead reach the limit."""
         stops, strings, decode = self._stop_tokens(), self._task.turns.stop_strings, self._task.tokenizer.decode
 
@@ -169,9 +175,10 @@ class RolloutCheck:
         if any(has_stopped(turn[:-1]) for turn in turns) or not all(map(has_stopped, earlier)):
             return False
         if not has_stopped(last):
-            return response.truncated and length == limit
+            return response.truncated and length == response.limit
         may_be_truncated = self._task.turns.limit > 1  # by a reply that did not fit
-        return length <= limit and len(turns) <= self._task.turns.limit and (may_be_truncated or not response.truncated)
+        fits = length <= response.limit and len(turns) <= self._task.turns.limit
+        return fits and (may_be_truncated or not response.truncated)
 
     def _check_tokens(self, response: Response, how: SamplingOptions, weights: dict[str, Tensor]) -> None:
         """Compare the tokens that the present weights drew with the plain model's distributions [T, V]."""
@@ -224,7 +231,7 @@ class RolloutCheck:
 
     def findings(self) -> Iterator[Finding]:
         checked, sums = self._checked, self._sums
-        for stage in ("problems", "prompts", "seeds", "endings", "rank of failures"):
+        for stage in ("problems", "prompts", "seeds", "endings", "on-policy marks", "rank of failures"):
             if checked[stage]:
                 yield comparison.count(stage, self._wrong[stage], checked[stage])
         rounding = sums["rounding"] / checked["rounding"] if checked["rounding"] else 0.0
