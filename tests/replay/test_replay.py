@@ -41,11 +41,12 @@ def passed(printed):
     return set(re.findall(r"^ok +(.*?)  ", printed, re.MULTILINE))
 
 
-def assert_agrees_both_ways(run, *flags):
+def assert_agrees_both_ways(run, *flags, unchecked=""):
     printed, error = trials.check(run, *flags)
     assert not error and "agrees bit for bit" in printed, error
     printed, error = trials.check(run, "--reference", *flags)
-    assert not error and re.search(r"within rounding\.( Not checked: .*)?\n$", printed), printed + str(error)
+    last_line = f"with the plain reference, within rounding.{unchecked and f' Not checked: {unchecked}.'}\n"
+    assert not error and printed.endswith(last_line), printed + str(error)
     return printed
 
 
@@ -145,9 +146,15 @@ def test_a_step_repeats_with_the_copy_of_its_reward_and_leaves_the_run_alone(tmp
         tiny.train(script, tmp_path / "run", f"{flags} --steps {steps} --eval-every 2")
     (tmp_path / "dialogue.py").unlink()
     before = contents(tmp_path / "run")
-    stages = passed(assert_agrees_both_ways(tmp_path / "run"))
-    assert stages > {"problems", "prompts", "seeds", "endings", "scores", "reward", "advantage", "clipped"}
-    assert stages > {"policy's later gradients, size", "policy's change, decay", "evaluation's tokens, drawn again"}
+    printed, error = trials.check(tmp_path / "run", "--reference")
+    unchecked = set(
+        printed.splitlines()[-1].removesuffix(".").partition("within rounding. Not checked: ")[2].split(", ")
+    )
+    assert not error and unchecked == {"replies", "tokens of earlier steps", "evaluation's replies"}
+    assert "agrees bit for bit" in trials.check(tmp_path / "run")[0]
+    stages = passed(printed)
+    assert stages > {"problems", "prompts", "seeds", "endings", "sampler's log-probs", "scores", "reward", "advantage"}
+    assert stages > {"clipped", "policy's later gradients, size", "policy's change, decay", "evaluation's figures"}
     assert ({"value", "critic gradient 1, direction"} < stages) == (script in ("ppo", "vapo"))
     assert contents(tmp_path / "run") == before
 
@@ -289,12 +296,19 @@ def test_a_project_with_absolute_paths_is_found_where_it_has_moved(files, tmp_pa
     train_copy(old, source, f"{flags} --reward {old}/dialogue.py:score --chat-template {old}/dialogue.jinja", "ppo")
     monkeypatch.chdir(tmp_path)
     old.rename(new)
-    assert passed(assert_agrees_both_ways(new / "run")) > {"scores", "evaluation's prompts"}
+    assert_agrees_both_ways(new / "run", unchecked="replies, evaluation's replies")
     command = run_config.command_to_repeat(new / "run", run_config.read_config(new / "run"))
     _, folder, _, _, _, _, script, *words = shlex.split(command)
     monkeypatch.chdir(folder)
     trials.train(script, words)
     assert str(old) not in command and tiny.log(new / "run-repeat", "digests") == tiny.log(new / "run", "digests")
+
+
+def test_a_flags_value_is_not_taken_for_a_folder_beside_a_run_that_has_moved(tmp_path):
+    tiny.train("grpo", "run-to-move", "--steps 1")
+    run = shutil.move("run-to-move", tmp_path / "run")
+    (tmp_path / "torch").mkdir()
+    assert "--engine torch " in run_config.command_to_repeat(run, run_config.read_config(run))
 
 
 @pytest.mark.parametrize("stage", ["prompts", "tokens", "scores", "weights"])

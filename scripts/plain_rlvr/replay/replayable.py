@@ -12,7 +12,10 @@ from plain_rlvr.storage import atomic, run_config, run_folder, tensor_files
 from plain_rlvr.train import recorder
 
 _NOT_KEPT = "was not kept, as it would be under --keep-rollouts all"
-_LAUNCH_KEYS = "settings script source source_version flags cwd threads ranks layout machine task contents origins"
+_LAUNCH_KEYS = """
+    settings script reward_file source source_version flags cwd threads ranks layout machine task contents origins
+    project versions
+"""
 
 
 @dataclass(frozen=True)
@@ -90,16 +93,14 @@ class RecordedRun:
 
     def refuse(self, step: int, reason: str, from_checkpoints: bool = False) -> NoReturn:
         """Name the steps that can be replayed instead. With `from_checkpoints`, only those that follow one directly."""
-        saved = [
-            n for n in run_folder.saved_steps(self.path) if self._is_there(run_folder.checkpoint_path(self.path, n))
-        ]
+        saved = [0, *filter(self._has_checkpoint, run_folder.saved_steps(self.path))]
         launches: dict[int, dict[str, Any]] = {}  # of the steps that can be replayed
         for candidate in sorted(self.digests):
             folder, before = run_folder.record_path(self.path, candidate), launches.get(candidate - 1)
             with suppress(OSError, ValueError):  # it has been pruned, or is damaged
                 launch = self._launch_of(folder)
                 follows = before and not from_checkpoints and run_config.trains_alike(before, launch)
-                if self._is_there(folder) and launch["script"] and (follows or candidate - 1 in (0, *saved)):
+                if not self._damage.get(folder) and launch["script"] and (follows or candidate - 1 in saved):
                     launches[candidate] = launch
         raise user_error(f"step {step} cannot be replayed: {reason}. The steps that can be: {_ranges(list(launches))}")
 
@@ -140,9 +141,9 @@ class RecordedRun:
             self._damage[folder] = atomic.find_damage(folder)
         return self._damage[folder]
 
-    def _is_there(self, folder: Path) -> bool:
-        """Tell whether a folder exists and is not known to be damaged. Reading all of a run's could take an hour."""
-        return folder.exists() and not self._damage.get(folder)
+    def _has_checkpoint(self, step: int) -> bool:
+        """Go by the damage that is known already, since reading all of a run's checksums could take an hour."""
+        return not self._damage.get(run_folder.checkpoint_path(self.path, step))
 
 
 def _ranges(steps: list[int]) -> str:

@@ -316,8 +316,10 @@ def _with_moved_paths(run: Path, config: dict[str, Any]) -> list[str]:
     folder = find_path(run, config["cwd"])
 
     def now(text: Any) -> Any:
-        is_lost = isinstance(text, str) and not os.path.exists(Path(folder, os.path.expanduser(text.partition(":")[0])))
-        return _find_source(run, text) if is_lost else text
+        if not (isinstance(text, str) and re.search("[./]", text)):  # `code` is a reward, even beside such a folder
+            return text
+        is_there = os.path.exists(Path(folder, os.path.expanduser(text.partition(":")[0])))
+        return text if is_there else _find_source(run, text)
 
     words = []
     for word in config["flags"]:
