@@ -127,7 +127,8 @@ def stages(
 ) -> list[Finding]:
     """Compare the annotations, and then each model's gradients and the change in its weights."""
     numbers = [count("lists of the batch's responses", 1, 1)] if recorded["batch"] != found["batch"] else []
-    marks, updates = [], []  # `marks` are of true-or-false annotations, which the updates make
+    marks: list[Finding] = []  # of true-or-false annotations, which the updates make
+    updates: list[Finding] = []
     flipped = 0.0  # √k / N, where k of N tokens are clipped, or the like, in only one of the two
     can_judge = True  # until an annotation was mostly rounding, which whitening may have magnified
     for name in recorded["annotations"] | found["annotations"]:
